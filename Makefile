@@ -1,0 +1,25 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: demo test lint schema
+
+demo: $(VENV)/installed
+	HF_HUB_OFFLINE=1 $(BIN)/stepbench run mini-llama --seq 512 --attention eager,sdpa --checkpointing off,on
+
+test: lint
+	$(BIN)/pytest
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+schema: $(VENV)/installed
+	$(BIN)/python -c "from stepbench.core.store import schema; print(schema())" > docs/results.schema.json
+
+$(VENV)/installed: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	touch $@

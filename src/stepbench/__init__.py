@@ -1,0 +1,36 @@
+"""Measure and compare PyTorch training steps. Only the names exported here are public."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.version import __version__
+
+if TYPE_CHECKING:
+    from stepbench.api import run
+    from stepbench.core.results import Results, Row
+    from stepbench.core.store import load
+    from stepbench.inprocess import measure
+
+__all__ = ["Results", "Row", "StepbenchError", "UsageError", "__version__", "load", "measure", "run"]
+
+# Imported on first use: `import stepbench` is quick, and never imports torch.
+_HOMES = {
+    "Results": "core.results",
+    "Row": "core.results",
+    "load": "core.store",
+    "measure": "inprocess",
+    "run": "api",
+}
+
+
+def __dir__() -> list[str]:
+    return __all__
+
+
+if not TYPE_CHECKING:  # so that type checkers still catch a misspelt name
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'stepbench' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"stepbench.{_HOMES[name]}"), name)

@@ -1,0 +1,5 @@
+import sys
+
+from stepbench.cli.main import main
+
+sys.exit(main())

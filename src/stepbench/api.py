@@ -1,0 +1,79 @@
+"""The commands as Python functions."""
+
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
+
+from rich.console import Console
+
+from stepbench.core.results import Results
+from stepbench.report.progress import ConsoleProgress
+from stepbench.report.terminal import print_plan
+from stepbench.study.progress import Listener
+from stepbench.study.request import make_request
+from stepbench.study.runner import Study
+
+_T = TypeVar("_T")
+# One value or several, each as itself or as the text that the flag takes.
+Values: TypeAlias = _T | str | Sequence[_T | str | None] | None
+Assignments: TypeAlias = Mapping[str, Any] | str | Sequence[str] | None
+
+
+class _NoticesOnly(Listener):
+    def notice(self, text: str) -> None:
+        print(f"stepbench: {text}", file=sys.stderr)
+
+
+def run(
+    *models: str | Path | Sequence[str | Path],
+    batch: Values[int] = None,
+    seq: Values[int] = None,
+    image_size: Values[int] = None,
+    padding: Values[float] = None,
+    phases: Values[str] = None,
+    precision: Values[str] = None,
+    attention: Values[str] = None,
+    compile: Values[str] = None,
+    fullgraph: bool | None = None,
+    optimizer: Values[str] = None,
+    optimizer_arg: Assignments = None,
+    optimizer_impl: Values[str] = None,
+    train: Values[str] = None,
+    checkpointing: Values[bool] = None,
+    accumulate: Values[int] = None,
+    clip: Values[float] = None,
+    loss: Values[str] = None,
+    set: Assignments = None,
+    device: object = None,
+    out: str | Path | None = None,
+    resume: bool | None = None,
+    config: str | Path | None = None,
+    rounds: int | None = None,
+    warmup: int | None = None,
+    steps: int | None = None,
+    time_limit: float | None = None,
+    timeout: float | None = None,
+    seed: int | None = None,
+    weights: str | None = None,
+    trust_remote_code: bool | None = None,
+    dry_run: bool | None = None,
+    progress: bool = True,
+) -> Results:
+    """Measure every variant of a grid in fresh processes, and compare each with its baseline.
+
+    The keywords are the flags of `stepbench run`, and None leaves one at its default. In `set` and
+    `optimizer_arg`, a list gives the values to try. `progress=False` keeps stderr quiet but for
+    notices. A dry run prints the rows that would run, and returns none.
+
+    Raises UsageError for a bad request. A row that fails is a row with a status, and raises nothing.
+    """
+    options = {name: value for name, value in locals().items() if name not in ("models", "progress")}
+    named = [model for entry in models for model in (entry if isinstance(entry, list | tuple) else [entry])]
+    request = make_request(named, options)
+    with ConsoleProgress() if progress else _NoticesOnly() as listener:
+        study = Study(request, listener)
+        results = study.run()
+    if request.settings.dry_run:
+        print_plan(study.planned_rows, Console(highlight=False))
+    return results

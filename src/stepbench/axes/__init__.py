@@ -1,0 +1,73 @@
+"""The axes of a grid. Flags, columns, row ids and what the check compares all derive from this list."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+from typing import TYPE_CHECKING
+
+from stepbench.axes import (
+    accumulate,
+    attention,
+    checkpointing,
+    clip,
+    compile,
+    loss,
+    optimizer,
+    overrides,
+    phases,
+    precision,
+    shape,
+    train,
+)
+from stepbench.axes.base import EVERYTHING, Axis
+
+if TYPE_CHECKING:
+    from stepbench.core.results import Variant
+
+# In grid order: the last varies fastest, and an axis may consult those before it.
+AXES: dict[str, Axis] = {
+    axis.name: axis
+    for axis in (
+        shape.BATCH,
+        shape.SEQ,
+        shape.IMAGE_SIZE,
+        shape.PADDING,
+        phases.AXIS,
+        precision.AXIS,
+        attention.AXIS,
+        compile.AXIS,
+        compile.FULLGRAPH,
+        optimizer.AXIS,
+        optimizer.ARG,
+        optimizer.IMPL,
+        train.AXIS,
+        checkpointing.AXIS,
+        accumulate.AXIS,
+        clip.AXIS,
+        loss.AXIS,
+        overrides.AXIS,
+    )
+}
+
+
+def row_id(model: str, variant: Variant) -> str:
+    """Safe as a file name. Axes at their default are left out, so that a new axis changes no id."""
+    chosen = {name: value for name, value in variant.items() if value not in (None, AXES[name].default)}
+    digest = hashlib.sha256(json.dumps([model, chosen], sort_keys=True).encode()).hexdigest()
+    stem = re.sub(r"[^A-Za-z0-9]+", "-", model)[-40:].strip("-") or "model"
+    return f"{stem}-{digest[:10]}"
+
+
+def group_key(model: str, variant: Variant) -> tuple[object, ...]:
+    """Equal for rows that are compared with each other."""
+    return (model, *(variant.get(name) for name, axis in AXES.items() if axis.separates))
+
+
+def preserved(one: Variant, other: Variant) -> frozenset[str]:
+    """Which of loss, gradients and update two variants must agree in."""
+    differing = (axis for name, axis in AXES.items() if one.get(name) != other.get(name))
+    return EVERYTHING.intersection(
+        *(axis.preserves(one.get(axis.name), other.get(axis.name)) for axis in differing)
+    )

@@ -1,0 +1,95 @@
+"""--attention: transformers' attention implementation, and the kernels that SDPA may use."""
+
+from __future__ import annotations
+
+import contextlib
+from typing import TYPE_CHECKING, Any
+
+from stepbench.axes.base import Axis
+from stepbench.core import parse
+from stepbench.core.errors import UnsupportedError, nearest, unknown
+
+if TYPE_CHECKING:
+    from stepbench.core.job import Context
+    from stepbench.core.results import Variant
+
+SDPA_KERNELS = {
+    "flash": "FLASH_ATTENTION",
+    "efficient": "EFFICIENT_ATTENTION",
+    "cudnn": "CUDNN_ATTENTION",
+    "math": "MATH",
+}
+_COMMON = (
+    "eager",
+    "sdpa",
+    *(f"sdpa:{kernel}" for kernel in SDPA_KERNELS),
+    "flash_attention_2",
+    "flex_attention",
+)
+
+
+def _parse(raw: object) -> str:
+    if "/" in str(raw):  # a kernel on the Hub
+        return str(raw).strip()
+    text = parse.word(raw).replace("-", "_")
+    if not text.startswith("sdpa:"):
+        return text
+    kernels = allowed_kernels(text)
+    for kernel in kernels:
+        if kernel not in SDPA_KERNELS:
+            raise unknown("SDPA kernel", kernel, SDPA_KERNELS)
+    return "sdpa:" + "+".join(kernel for kernel in SDPA_KERNELS if kernel in kernels)
+
+
+def _resolve(value: str | None, variant: Variant, context: Context) -> str | None:
+    if value is None:
+        return context.model.attention
+    names = dict.fromkeys([*_COMMON, *(context.facts.attention_names or ())])
+    # The user's function may register a name of its own when it is called.
+    may_be_theirs = context.model.is_function and not nearest(value, names, cutoff=0.75)
+    if implementation(value) not in names and "/" not in value and not may_be_theirs:
+        raise unknown("value", value, names)
+    return value
+
+
+AXIS = Axis(
+    name="attention",
+    metavar="NAME",
+    help="eager, sdpa, sdpa:KERNEL[+KERNEL] (flash, efficient, cudnn, math), flash_attention_2, "
+    "flex_attention, or another name that transformers knows (default: the model's)",
+    parse=_parse,
+    resolve=_resolve,
+    self_explaining=True,
+)
+
+
+def implementation(attention: str | None) -> str | None:
+    """The name to give transformers."""
+    return "sdpa" if attention and attention.startswith("sdpa:") else attention
+
+
+def allowed_kernels(attention: str | None) -> list[str]:
+    """The SDPA kernels that the value holds to. Empty where it leaves the choice to PyTorch."""
+    return attention.removeprefix("sdpa:").split("+") if attention and attention.startswith("sdpa:") else []
+
+
+def require_support(attention: str | None) -> None:
+    if attention != "flash_attention_2":
+        return
+    from transformers.utils import is_flash_attn_2_available
+
+    # Left alone, transformers may fetch another kernel from the Hub in its place.
+    if not is_flash_attn_2_available():
+        raise UnsupportedError(
+            "flash_attention_2 needs the flash-attn package and a GPU. "
+            "PyTorch's own build of that kernel is --attention sdpa:flash."
+        )
+
+
+def kernel_restriction(attention: str | None) -> contextlib.AbstractContextManager[Any]:
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
+    kernels = allowed_kernels(attention)
+    if not kernels:
+        return contextlib.nullcontext()
+    return sdpa_kernel([getattr(SDPBackend, SDPA_KERNELS[kernel]) for kernel in kernels])

@@ -1,0 +1,83 @@
+"""What every axis declares."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from stepbench.core import parse
+from stepbench.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from stepbench.core.job import Context
+    from stepbench.core.results import Variant
+
+MAX_ROWS = 2000
+
+EVERYTHING = frozenset({"loss", "gradients", "update"})
+ALL_BUT_UPDATE = EVERYTHING - {"update"}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Axis:
+    name: str
+    metavar: str | None  # None for a switch
+    help: str
+    parse: parse.Parser
+    # A row's id leaves out values that equal this, so it must never change. None means "not given"
+    # or "does not apply".
+    default: Any = None
+    # The value to apply, given the row's earlier axes. It raises UsageError for one that cannot be.
+    resolve: Callable[[Any, Variant, Context], Any] = lambda value, variant, context: value
+    # The quantities that two rows still have in common when they differ in this axis.
+    preserves: Callable[[Any, Any], frozenset[str]] = lambda one, other: EVERYTHING
+    # Rows that differ in such an axis do different work, and are never compared.
+    separates: bool = False
+    # Whether a value such as `sdpa` is understood in a table without the axis's name.
+    self_explaining: bool = False
+
+    def values(self, raw: object) -> list[Any]:
+        items = [
+            part
+            for item in parse.listed(raw)
+            for part in (parse.comma_list(item) if isinstance(item, str) else [item])
+        ]
+        return distinct(self.parse(item) for item in items)
+
+    def columns(self, value: Any) -> dict[str, str | None]:
+        """The value as text, by the name to show with it."""
+        if isinstance(value, bool):
+            return {self.name: "on" if value else "off"}
+        return {
+            self.name: None if value is None else f"{value:g}" if isinstance(value, float) else str(value)
+        }
+
+
+@dataclass(frozen=True, kw_only=True)
+class KeyedAxis(Axis):
+    """An axis of `KEY=V1,V2` entries. Each key multiplies the grid, and a value is a dict."""
+
+    def values(self, raw: object) -> list[Any]:
+        by_key = {key: distinct(values) for key, values in self.parse(raw).items()}
+        require_small_grid(map(len, by_key.values()))
+        return [dict(zip(by_key, values, strict=True)) for values in itertools.product(*by_key.values())]
+
+    def columns(self, value: Any) -> dict[str, str | None]:
+        return {
+            key: item if isinstance(item, str) else json.dumps(item, separators=(",", ":"))
+            for key, item in (value or {}).items()
+        }
+
+
+def distinct(values: Iterable[Any]) -> list[Any]:
+    return list({json.dumps(value, sort_keys=True): value for value in values}.values())
+
+
+def require_small_grid(sizes: Iterable[int]) -> None:
+    rows = math.prod(sizes)
+    if rows > MAX_ROWS:
+        raise UsageError(f"the grid has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it up.")

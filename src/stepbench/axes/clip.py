@@ -1,0 +1,15 @@
+"""--clip: the largest gradient norm."""
+
+from stepbench.axes.base import ALL_BUT_UPDATE, Axis
+from stepbench.axes.phases import has_update
+from stepbench.core import parse
+
+AXIS = Axis(
+    name="clip",
+    metavar="NORM",
+    help="the largest gradient norm, or off (default)",
+    parse=lambda raw: "off" if parse.is_off(raw) else parse.positive(raw),
+    default="off",
+    resolve=lambda value, variant, context: value if has_update(variant["phases"]) else "off",
+    preserves=lambda one, other: ALL_BUT_UPDATE,
+)

@@ -1,0 +1,52 @@
+"""--compile and --fullgraph: torch.compile."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, cast
+
+from stepbench.axes.base import Axis
+from stepbench.core import parse
+from stepbench.core.errors import UnsupportedError
+
+if TYPE_CHECKING:
+    from torch import nn
+
+AXIS = Axis(
+    name="compile",
+    metavar="MODE",
+    help="off (default), default, reduce-overhead, max-autotune, blocks (each repeated block)",
+    parse=parse.choice(
+        ("off", "default", "reduce-overhead", "max-autotune", "blocks"),
+        {"none": "off", "false": "off", "on": "default", "true": "default"},
+    ),
+    default="off",
+)
+
+FULLGRAPH = Axis(
+    name="fullgraph",
+    metavar=None,
+    help="make a graph break an error in compiled rows",
+    parse=parse.switch,
+    default=False,
+    resolve=lambda value, variant, context: value and variant["compile"] != "off",
+)
+
+
+def asks_for_cuda_graphs(mode: str) -> bool:
+    return mode in ("reduce-overhead", "max-autotune")
+
+
+def apply(model: nn.Module, blocks: Sequence[nn.Module], mode: str, fullgraph: bool) -> nn.Module:
+    """The module to call. Compilation itself happens in its first calls."""
+    import torch
+
+    if mode == "off":
+        return model
+    if mode != "blocks":
+        return cast("nn.Module", torch.compile(model, mode=mode, fullgraph=fullgraph))
+    if not blocks:
+        raise UnsupportedError("the model has no repeated blocks to compile. Use --compile default.")
+    for block in blocks:
+        block.forward = torch.compile(block.forward, fullgraph=fullgraph)
+    return model

@@ -1,0 +1,181 @@
+"""--optimizer, --optimizer-arg and --optimizer-impl."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Collection, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, cast
+
+from stepbench.axes.base import ALL_BUT_UPDATE, Axis, KeyedAxis
+from stepbench.axes.phases import has_update
+from stepbench.core import parse
+from stepbench.core.errors import UnsupportedError, UsageError, summary, unknown
+
+if TYPE_CHECKING:
+    import torch
+
+    from stepbench.core.job import Context
+    from stepbench.core.results import Variant
+
+DEFAULT = "adamw"
+# Small, so that hundreds of steps on one batch leave the weights in an ordinary range.
+_LEARNING_RATE = 1e-5
+_IMPL_SWITCHES = ("fused", "foreach")
+_NAMES = frozenset({"optimizer", "optimizer_arg", "optimizer_impl"})
+
+
+def _resolve_name(value: str | None, variant: Variant, context: Context) -> str | None:
+    if not has_update(variant["phases"]):
+        return None
+    if context.model.is_function and not context.given & _NAMES:
+        return None  # the function may bring its own, which only the worker finds out
+    return value or DEFAULT
+
+
+def _resolve_args(value: dict[str, Any], variant: Variant, context: Context) -> dict[str, Any]:
+    name = variant["optimizer"]
+    return hyperparameters(name, value, context.facts.optimizers[name].arguments) if name else {}
+
+
+def _resolve_impl(value: str | None, variant: Variant, context: Context) -> str | None:
+    name = variant["optimizer"]
+    return (value or context.facts.optimizers[name].implementations[0]) if name else None
+
+
+def _parse_args(raw: object) -> dict[str, list[Any]]:
+    by_key = parse.assignments(raw)
+    for key in _IMPL_SWITCHES:
+        if key in by_key:
+            raise UsageError(f"choose {key} with --optimizer-impl {key}.")
+    # In Python and YAML, betas=(0.9, 0.95) is one pair and not two values to try.
+    for key in ("betas", "etas", "step_sizes"):
+        if key in by_key and all(isinstance(value, int | float) for value in by_key[key]):
+            by_key[key] = [by_key[key]]
+    return by_key
+
+
+AXIS = Axis(
+    name="optimizer",
+    metavar="NAME",
+    help="adamw (default), adam, sgd, or another of torch.optim",
+    parse=parse.word,
+    resolve=_resolve_name,
+    preserves=lambda one, other: ALL_BUT_UPDATE,
+    self_explaining=True,
+)
+
+ARG = KeyedAxis(
+    name="optimizer_arg",
+    metavar="KEY=V",
+    help="a hyperparameter; repeatable (default: torch's, but lr=1e-5, and momentum=0.9 for SGD)",
+    parse=_parse_args,
+    default={},
+    resolve=_resolve_args,
+    preserves=lambda one, other: ALL_BUT_UPDATE,
+)
+
+IMPL = Axis(
+    name="optimizer_impl",
+    metavar="IMPL",
+    help="loop, foreach, fused (default: fused where it exists)",
+    parse=parse.choice(("loop", "foreach", "fused"), {"for-loop": "loop"}),
+    resolve=_resolve_impl,
+    self_explaining=True,
+)
+
+
+def hyperparameters(name: str, given: Mapping[str, Any], accepted: Collection[str]) -> dict[str, Any]:
+    """Our defaults under the user's values. A key is for those of the grid's optimizers that take it."""
+    defaults = {"lr": _LEARNING_RATE, **({"momentum": 0.9} if name == "sgd" else {})}
+    return {key: value for key, value in {**defaults, **given}.items() if key in accepted}
+
+
+def find_class(name: str) -> Any:
+    import torch
+
+    classes = {
+        key.lower(): value
+        for key, value in vars(torch.optim).items()
+        if isinstance(value, type) and torch.optim.Optimizer in value.__mro__[1:]
+    }
+    if name not in classes:
+        raise unknown("optimizer", name, sorted(classes))
+    return classes[name]
+
+
+def arguments(name: str) -> list[str]:
+    names = inspect.signature(find_class(name)).parameters
+    return [key for key in names if key not in ("params", *_IMPL_SWITCHES)]
+
+
+def implementations(name: str, device: torch.device) -> list[str]:
+    """Those that exist on the device, with the default first."""
+    names = inspect.signature(find_class(name)).parameters
+    fused = ["fused"] if "fused" in names and _fused_runs(name, device) else []
+    foreach = ["foreach"] if "foreach" in names else []
+    return fused + (["loop", *foreach] if device.type == "cpu" else [*foreach, "loop"])
+
+
+def _fused_runs(name: str, device: torch.device) -> bool:
+    import torch
+
+    if name in ("adam", "adamw", "sgd"):
+        return True
+    # Others have had a fused kernel for some devices only, which no signature shows.
+    weight = torch.zeros(1, device=device, requires_grad=True)
+    weight.grad = torch.zeros_like(weight)
+    try:
+        find_class(name)([weight], fused=True).step()
+    except RuntimeError:
+        return False
+    return True
+
+
+def build(
+    parameters: Iterable[torch.Tensor], name: str, args: Mapping[str, Any], impl: str, device: torch.device
+) -> torch.optim.Optimizer:
+    cls = find_class(name)
+    available = implementations(name, device)
+    if impl not in available:
+        raise UnsupportedError(
+            f"{cls.__name__} has no {impl} implementation here, only {', '.join(available)}."
+        )
+    if inspect.signature(cls.step).parameters["closure"].default is inspect.Parameter.empty:
+        raise UnsupportedError(f"{cls.__name__} runs the model itself, so its step has no separate phases.")
+    keywords = {key: tuple(value) if isinstance(value, list) else value for key, value in args.items()}
+    # Named even for the loop: left to itself, torch picks foreach on CUDA.
+    if impl == "fused":
+        keywords["fused"] = True
+    elif "foreach" in available:
+        keywords["foreach"] = impl == "foreach"
+    try:
+        return cast("torch.optim.Optimizer", cls(parameters, **keywords))
+    except (TypeError, ValueError, IndexError) as error:
+        raise UsageError(f"{cls.__name__} rejects {dict(args)}: {summary(error)}") from None
+
+
+def describe(optimizer: torch.optim.Optimizer, device: torch.device) -> dict[str, Any]:
+    """The three axes' values for an optimizer that the user made."""
+    group = optimizer.param_groups[0]
+    if group.get("fused"):
+        impl = "fused"
+    elif "foreach" not in group or not type(optimizer).__module__.startswith("torch.optim"):
+        impl = None
+    elif group["foreach"] is None:
+        impl = "foreach" if device.type == "cuda" and group.get("fused") is None else "loop"
+    else:
+        impl = "foreach" if group["foreach"] else "loop"
+
+    def plain(value: object) -> bool:
+        return (
+            all(map(plain, value))
+            if isinstance(value, list | tuple)
+            else isinstance(value, int | float | str)
+        )
+
+    args = {
+        key: list(value) if isinstance(value, tuple) else value
+        for key, value in group.items()
+        if key in optimizer.defaults and key not in _IMPL_SWITCHES and plain(value)
+    }
+    return {"optimizer": type(optimizer).__name__.lower(), "optimizer_arg": args, "optimizer_impl": impl}

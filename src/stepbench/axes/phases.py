@@ -1,0 +1,21 @@
+"""--phases: how much of the step runs."""
+
+from stepbench.axes.base import Axis
+from stepbench.core import parse
+
+AXIS = Axis(
+    name="phases",
+    metavar="PHASES",
+    help="all (default), forward+backward, forward, no-grad",
+    parse=parse.choice(("all", "forward+backward", "forward", "no-grad")),
+    default="all",
+    separates=True,
+)
+
+
+def has_backward(phases: str) -> bool:
+    return phases in ("all", "forward+backward")
+
+
+def has_update(phases: str) -> bool:
+    return phases == "all"

@@ -1,0 +1,54 @@
+"""--batch, --seq, --image-size and --padding. The workload applies them when it makes the batch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from stepbench.axes.base import Axis
+from stepbench.core import parse
+from stepbench.core.errors import UsageError
+
+if TYPE_CHECKING:
+    from stepbench.core.job import Context
+    from stepbench.core.results import Variant
+
+# For a model that brings no shape of its own.
+DEFAULTS = {"batch": 4, "seq": 512, "image_size": 224, "padding": None}
+
+
+def _share(raw: object) -> float | None:
+    if parse.is_off(raw):
+        return None
+    text = parse.word(raw)
+    share = parse.number(text[:-1]) / 100 if text.endswith("%") else parse.number(raw)
+    if not 0 <= share < 1:
+        raise UsageError(f"{raw} is out of range: give a share from 0 to below 1, such as 0.25 or 25%.")
+    return share
+
+
+def _shape_axis(name: str, parser: parse.Parser, metavar: str, help: str) -> Axis:
+    def resolve(value: Any, variant: Variant, context: Context) -> Any:
+        if name not in context.model.defaults:
+            return None
+        if value is None:
+            return context.model.defaults[name]
+        if name == "seq":
+            _require_positions(value, context)
+        return value
+
+    return Axis(name=name, metavar=metavar, help=help, parse=parser, resolve=resolve, separates=True)
+
+
+def _require_positions(seq: int, context: Context) -> None:
+    most = context.model.max_seq
+    if most is not None and seq > most:
+        raise UsageError(
+            f"{seq} is beyond the {most} positions of {context.model_name}. "
+            f"Use --seq {most}, or give it more with --set {context.model.max_seq_key}=N."
+        )
+
+
+BATCH = _shape_axis("batch", parse.integer(1), "N", "micro-batch size (default: the preset's, else 4)")
+SEQ = _shape_axis("seq", parse.integer(2), "N", "tokens per sample (default: the preset's, else 512)")
+IMAGE_SIZE = _shape_axis("image_size", parse.integer(1), "N", "pixels per side (default: the model's)")
+PADDING = _shape_axis("padding", _share, "SHARE", "share of tokens that is masked padding (default: no mask)")

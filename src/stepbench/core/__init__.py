@@ -1,0 +1,1 @@
+"""Data and arithmetic that the parent and the workers share. Nothing here imports torch."""

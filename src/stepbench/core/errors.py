@@ -1,0 +1,49 @@
+"""The errors that stepbench raises on purpose."""
+
+import difflib
+from collections.abc import Iterable
+
+_MOST_LISTED = 12
+
+
+class StepbenchError(Exception):
+    """A failure whose message is written for the user."""
+
+
+class UsageError(StepbenchError, ValueError):
+    """The request is wrong. The command exits with status 2."""
+
+
+class UnsupportedError(StepbenchError):
+    """The variant is valid, but this model or machine cannot run it."""
+
+
+def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower = {choice.lower(): choice for choice in choices}
+    close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[close[0]] if close else None
+
+
+def unknown(what: str, word: object, choices: Iterable[str], advice: str = "") -> UsageError:
+    """The error for a name that is not among `choices`, with the nearest one that is."""
+    names = list(choices)
+    parts = [f"unknown {what} {word!r}."]
+    if close := nearest(str(word), names):
+        parts.append(f"Did you mean {close!r}?")
+    if advice:
+        parts.append(advice)
+    elif names:
+        more = ", ..." if len(names) > _MOST_LISTED else "."
+        if len(names) <= _MOST_LISTED or not close:
+            parts.append(f"Choices: {', '.join(names[:_MOST_LISTED])}{more}")
+    return UsageError(" ".join(parts))
+
+
+def summary(error: BaseException, limit: int = 600) -> str:
+    """An exception on one line."""
+    text = " ".join(str(error).split())
+    if len(text) > limit:
+        text = text[:limit] + " ..."
+    if isinstance(error, StepbenchError):
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

@@ -1,0 +1,35 @@
+"""Reading text as people save it, and writing files so that a crash cannot damage them."""
+
+import codecs
+import os
+import shutil
+from pathlib import Path
+
+from stepbench.core.errors import UsageError
+
+
+def read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+    except OSError as error:
+        raise UsageError(f"cannot read {path}: {error.strerror}") from None
+    utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return raw.decode("utf-16" if utf16 else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start})") from None
+
+
+def write_atomically(path: Path, text: str) -> None:
+    path = path.resolve()  # replace a link's target, not the link
+    draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        if path.exists():
+            shutil.copymode(path, draft)
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)

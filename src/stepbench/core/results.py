@@ -1,0 +1,200 @@
+"""The results format. docs/results.schema.json is generated from these classes."""
+
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from stepbench.core.files import write_atomically
+
+FORMAT = 1
+
+Variant = dict[str, Any]
+Status = Literal["ok", "oom", "unsupported", "timeout", "crashed", "error"]
+Verdict = Literal["faster", "slower", "same", "unclear"]
+PHASES = ("forward", "backward", "optimizer")
+
+
+class Record(BaseModel):
+    # Fields that a later release adds survive a load and a save.
+    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
+
+
+class Timing(Record):
+    """Milliseconds, with a 95% interval. A single sample has no interval."""
+
+    median: float
+    low: float | None = None
+    high: float | None = None
+
+
+class Memory(Record):
+    peak_bytes: int | None = None
+    """The peak of live tensor memory in a steady step; under CUDA graphs, during capture."""
+    reserved_bytes: int | None = None
+    """What PyTorch's CUDA allocator held."""
+    process_bytes: int | None = None
+    """NVML's figure for the process, or peak RSS on a CPU."""
+    by_phase: dict[str, int | None] = Field(default_factory=dict)
+    """The peak within each phase."""
+    by_kind: dict[str, int | None] = Field(default_factory=dict)
+    """Each kind of tensor at its largest. They do not all exist at once."""
+
+
+class Speedup(Record):
+    """A ratio of throughputs: above 1 is faster than the baseline."""
+
+    speedup: float | None = None
+    low: float | None = None
+    high: float | None = None
+    verdict: Verdict = "unclear"
+
+
+class Comparison(Speedup):
+    baseline: str
+    """The id of the baseline row."""
+    rounds: int = 0
+    """Rounds in which both rows ran."""
+    phases: dict[str, Speedup] = Field(default_factory=dict)
+    memory_saved: float | None = None
+    """1 - peak_bytes / the baseline's peak_bytes."""
+    advice: str | None = None
+    """What would settle an unclear verdict."""
+
+
+class Difference(Record):
+    """How far a quantity is from another row's, relative to its size, in the tensor nearest to failing."""
+
+    reference: str
+    """The id of that row."""
+    error: float | None
+    """Null where it is not finite."""
+    tolerance: float
+    tensor: str | None = None
+    typical_tolerance: float | None = None
+    """The median over tensors: about the smallest fault that the check would have seen."""
+
+
+class Check(Record):
+    verdict: Literal["match", "mismatch", "non-finite", "skipped"]
+    reason: str | None = None
+    loss: Difference | None = None
+    gradients: Difference | None = None
+    update: Difference | None = None
+
+
+class Compilation(Record):
+    cold_s: float | None = None
+    """Seconds that warm-up took beyond as many steady steps, with empty compiler caches."""
+    warm_s: float | None = None
+    """The same with filled caches."""
+    graphs: int
+    graph_breaks: int
+    break_even_steps: int | None = None
+    """Steps after which a cold start has caught up with the same variant uncompiled."""
+
+
+class Process(Record):
+    """The raw samples of one process, in milliseconds."""
+
+    round: int = 0
+    pid: int | None = None
+    cold: bool | None = None
+    """Whether it started with empty compiler caches."""
+    warmup_ms: list[float] = Field(default_factory=list)
+    step_ms: list[float]
+    forward_ms: list[float] | None = None
+    backward_ms: list[float] | None = None
+    optimizer_ms: list[float] | None = None
+    updates: int | None = None
+    """Timed steps in which the optimizer really updated the weights."""
+    other_cpu_cores: float | None = None
+    """CPU cores that other processes kept busy meanwhile."""
+    gpu_clock_mhz: int | None = None
+    gpu_throttle: list[str] | None = None
+
+
+class Fingerprint(Record):
+    """What the numerical check compares. Each table is base64 of little-endian float32, a line a tensor."""
+
+    names: list[str]
+    sizes: list[int]
+    trainable: list[int]
+    """The positions in `names` of the lines of `gradients` and `update`."""
+    start: str
+    """The starting weights, then the batch's floating-point tensors: norm and projections."""
+    batch_digest: str
+    weight_roundoff: float
+    compute_roundoff: float
+    random_draws: str | None = None
+    """A digest of the random state after a pass that still drew random numbers with dropout off."""
+    loss: float | None = None
+    loss_noise: float | None = None
+    gradients: str | None = None
+    gradient_noise: list[float] | None = None
+    update: str | None = None
+    update_note: str | None = None
+    """Why there is no update."""
+
+
+class Row(Record):
+    """One variant of one model. A figure that was not measured is None."""
+
+    id: str
+    model: str
+    variant: Variant
+    source: Literal["measured", "estimated"] = "measured"
+    status: Status = "ok"
+    reason: str | None = None
+    warnings: list[str] = Field(default_factory=list)
+    parameters: int | None = None
+    trainable_parameters: int | None = None
+    step_ms: Timing | None = None
+    forward_ms: Timing | None = None
+    backward_ms: Timing | None = None
+    optimizer_ms: Timing | None = None
+    interval: Literal["across-processes", "within-process"] | None = None
+    memory: Memory = Field(default_factory=Memory)
+    versus_baseline: Comparison | None = None
+    check: Check = Field(default_factory=lambda: Check(verdict="skipped"))
+    observed: dict[str, Any] = Field(default_factory=dict)
+    """What really ran."""
+    samples_per_step: int | None = None
+    tokens_per_step: int | None = None
+    """Padding does not count."""
+    flops_per_step: int | None = None
+    samples_per_s: float | None = None
+    tokens_per_s: float | None = None
+    tflops_per_s: float | None = None
+    mfu: float | None = None
+    """Model FLOP/s as a share of the device's dense peak."""
+    power_w: float | None = None
+    energy_j: float | None = None
+    """Per step, for the whole GPU."""
+    warmup_ms: list[float] | None = None
+    """The latency of each warm-up call in the first process."""
+    compilation: Compilation | None = None
+    processes: list[Process] = Field(default_factory=list)
+    fingerprint: Fingerprint | None = Field(default=None, repr=False)
+    log: str | None = None
+    """The end of a failed process's output."""
+
+    @property
+    def failed_check(self) -> bool:
+        return self.check.verdict in ("mismatch", "non-finite")
+
+
+class Results(Record):
+    """The rows of one command, with the environment they were measured in."""
+
+    format: int = FORMAT
+    command: str
+    environment: dict[str, Any] = Field(default_factory=dict)
+    settings: dict[str, Any] = Field(default_factory=dict)
+    rows: list[Row]
+    unfinished: list[str] = Field(default_factory=list)
+    """The ids of the rows that --resume would go on with."""
+
+    def save(self, path: str | Path) -> None:
+        """Write the results as JSON. The file is replaced in one step, so it is never half written."""
+        write_atomically(Path(path), self.model_dump_json(indent=1) + "\n")

@@ -1,0 +1,70 @@
+"""The options that apply to a whole run and not to one row."""
+
+import os
+import re
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from stepbench.core import parse
+from stepbench.core.errors import UsageError, unknown
+
+
+@dataclass(frozen=True)
+class Option:
+    """How a setting is typed. One without a metavar is a switch."""
+
+    parse: parse.Parser
+    metavar: str | None
+    help: str
+
+
+def _setting(default: Any, parser: parse.Parser, metavar: str | None, help: str) -> Any:
+    return field(default=default, metadata={"option": Option(parser, metavar, help)})
+
+
+def _device(raw: object) -> str:
+    text = parse.word(raw)
+    if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
+        raise unknown("device", raw, ("cpu", "cuda", "cuda:1", "auto"))
+    return text
+
+
+def _path(raw: object) -> Path:
+    if not isinstance(raw, str | os.PathLike) or not str(raw):
+        raise UsageError(f"{raw!r} is not a file name.")
+    return Path(raw).expanduser()
+
+
+@dataclass(frozen=True)
+class Settings:
+    device: str = _setting("auto", _device, "DEVICE", "cpu, cuda or cuda:N (default: cuda if there is one)")
+    out: Path | None = _setting(None, _path, "FILE.json", "save the results, after every process")
+    resume: bool = _setting(False, parse.switch, None, "keep what --out holds and run the rest")
+    rounds: int | None = _setting(
+        None, parse.integer(1, 1000), "N", "processes per row (default: 3 to 10, until the verdict is clear)"
+    )
+    warmup: int | None = _setting(
+        None, parse.integer(0, 100_000), "N", "untimed steps per process (default: until they settle)"
+    )
+    steps: int | None = _setting(
+        None, parse.integer(1, 100_000), "N", "timed steps per process (default: adapts to the step)"
+    )
+    time_limit: float | None = _setting(None, parse.positive, "S", "seconds for the whole command")
+    timeout: float = _setting(1800.0, parse.positive, "S", "seconds for one process (default: 1800)")
+    seed: int = _setting(0, parse.integer(0, 2**32 - 1), "N", "seeds weights, batch and dropout (default: 0)")
+    weights: str = _setting(
+        "random",
+        parse.choice(("random", "pretrained")),
+        "KIND",
+        "random (default; downloads only the config) or pretrained",
+    )
+    trust_remote_code: bool = _setting(False, parse.switch, None, "run code that comes with a Hub model")
+    dry_run: bool = _setting(False, parse.switch, None, "check the request, list the rows and stop")
+
+
+SETTINGS: dict[str, Option] = {entry.name: entry.metadata["option"] for entry in fields(Settings)}
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")

@@ -1,0 +1,36 @@
+"""A row's own figures, from its raw samples."""
+
+import statistics
+
+from stepbench.core.gpus import peak_tflops
+from stepbench.core.results import PHASES, Process, Row
+from stepbench.core.stats import Rule
+
+
+def startup_s(process: Process) -> float:
+    """What warm-up cost beyond the same number of steady steps."""
+    steady = statistics.median(process.step_ms)
+    return max(0.0, sum(process.warmup_ms) - steady * len(process.warmup_ms)) / 1000
+
+
+def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
+    row.step_ms = rule.timing([process.step_ms for process in row.processes])
+    for phase in PHASES:
+        samples = [getattr(process, f"{phase}_ms") for process in row.processes]
+        setattr(row, f"{phase}_ms", rule.timing(samples) if all(samples) else None)
+    row.interval = "across-processes" if len(row.processes) > 1 else "within-process"
+    row.warmup_ms = row.processes[0].warmup_ms
+
+    seconds = row.step_ms.median / 1000
+    row.samples_per_s = row.samples_per_step / seconds if row.samples_per_step else None
+    row.tokens_per_s = row.tokens_per_step / seconds if row.tokens_per_step else None
+    row.tflops_per_s = row.flops_per_step / seconds / 1e12 if row.flops_per_step else None
+    peak = peak_tflops(device_name, row.variant.get("precision"))
+    row.mfu = row.tflops_per_s / peak if row.tflops_per_s and peak else None
+    row.energy_j = row.power_w * seconds if row.power_w else None
+
+    if row.compilation:
+        cold = [startup_s(process) for process in row.processes if process.cold]
+        warm = [startup_s(process) for process in row.processes if process.cold is False]
+        row.compilation.cold_s = statistics.median(cold) if cold else None
+        row.compilation.warm_s = statistics.median(warm) if warm else None

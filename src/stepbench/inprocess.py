@@ -1,0 +1,124 @@
+"""`stepbench.measure`: one step of the caller's own objects, in the caller's own process."""
+
+import contextlib
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from stepbench.axes import AXES, row_id
+from stepbench.axes import optimizer as optimizer_axis
+from stepbench.axes.precision import name_in_use
+from stepbench.core.errors import UsageError
+from stepbench.core.results import Row, Variant
+from stepbench.core.settings import SETTINGS
+from stepbench.core.stats import Rule
+from stepbench.core.summary import summarize
+from stepbench.meters.nvml import Gpu
+from stepbench.worker.inspection import inspect_step
+from stepbench.worker.restore import state_restored
+from stepbench.worker.step import Step
+from stepbench.worker.timing import time_step
+from stepbench.workloads.structure import attention_implementation
+from stepbench.workloads.trees import move, tensors_in
+from stepbench.workloads.workload import count_samples, model_loss
+
+
+def measure(
+    model: nn.Module,
+    batch: Any,
+    optimizer: torch.optim.Optimizer | None = None,
+    *,
+    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+    autocast: torch.dtype | None = None,
+    max_grad_norm: float | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    accumulate: int = 1,
+    warmup: int | None = None,
+    steps: int | None = None,
+) -> Row:
+    """Time the model's training step here and now, and leave all state as it was found.
+
+    `loss_fn(model, batch)` gives a scalar; the default is `model(**batch).loss`. Without an
+    optimizer the step is forward and backward only. The intervals cover this process alone, so use
+    `stepbench.run` to decide between variants.
+    """
+    device = _device(model)
+    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
+    elsewhere = any(tensor.device != device for tensor in tensors_in(batch))
+    step = Step(
+        model=model,
+        runner=model,
+        batch=move(batch, device) if elsewhere else batch,
+        loss_fn=loss_fn or model_loss,
+        device=device,
+        phases="all" if optimizer else "forward+backward",
+        optimizer=optimizer,
+        scaler=copy.deepcopy(scaler),
+        autocast=autocast,
+        accumulate=_checked("accumulate", AXES["accumulate"].parse, accumulate),
+        max_grad_norm=_checked("max_grad_norm", AXES["clip"].parse, max_grad_norm),
+    )
+    warmup, steps = (
+        _checked("warmup", SETTINGS["warmup"].parse, warmup),
+        _checked("steps", SETTINGS["steps"].parse, steps),
+    )
+    name, variant = type(model).__name__, _variant(step)
+    row = Row(id=row_id(name, variant), model=name, variant=variant)
+    gpu = Gpu.open(device)
+    with (
+        state_restored(step),
+        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
+    ):
+        if not model.training:
+            model.train()
+            row.warnings.append("the model was in eval mode, and was measured in train mode.")
+        timed = time_step(step, warmup, steps, gpu, own_process=False)
+        row.processes.append(timed.process)
+        row.warnings += timed.warnings
+        inspect_step(row, step, timed, gpu, own_process=False)
+    summarize(row, Rule(), torch.cuda.get_device_name(device) if device.type == "cuda" else None)
+    return row
+
+
+def _checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
+    try:
+        return None if value is None else parse(value)
+    except UsageError as error:
+        raise UsageError(f"{name}: {error}") from None
+
+
+def _device(model: nn.Module) -> torch.device:
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"model must be a torch.nn.Module, not {type(model).__name__}. For a name, use stepbench.run."
+        )
+    if not any(weight.requires_grad for weight in model.parameters()):
+        raise UsageError("the model has no trainable parameters.")
+    devices = {weight.device for weight in model.parameters()}
+    if len(devices) > 1 or not {device.type for device in devices} <= {"cpu", "cuda"}:
+        raise UsageError(
+            f"the model must be on the CPU or on one CUDA device, not on {sorted(map(str, devices))}."
+        )
+    return devices.pop()
+
+
+def _variant(step: Step) -> Variant:
+    """As far as it can be read from the objects. The rest is None."""
+    weights = max(step.model.parameters(), key=torch.Tensor.numel).dtype
+    return {
+        **dict.fromkeys(AXES),
+        "batch": count_samples(step.batch),
+        "phases": step.phases,
+        "precision": name_in_use(weights, step.autocast, step.device),
+        "attention": attention_implementation(step.model),
+        "accumulate": step.accumulate,
+        "clip": step.max_grad_norm if step.optimizer and step.max_grad_norm else "off",
+        "set": {},
+        **(optimizer_axis.describe(step.optimizer, step.device) if step.optimizer else {}),
+    }

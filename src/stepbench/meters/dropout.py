@@ -1,0 +1,58 @@
+"""Turning dropout off while the model stays in train mode.
+
+`eval()` would also turn off checkpointing and change batch norm, and those are what is being checked.
+"""
+
+import hashlib
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+_LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
+_FUNCTIONS = (
+    functional.dropout,
+    functional.dropout1d,
+    functional.dropout2d,
+    functional.dropout3d,
+    functional.alpha_dropout,
+    torch.dropout,
+)
+_SDPA_RATE_POSITION = 4
+
+
+def zero_rates(model: nn.Module) -> None:
+    """In dropout layers, and in attributes such as `attention_dropout` and `drop_prob`."""
+    for module in model.modules():
+        if isinstance(module, _LAYERS):
+            module.p = 0.0
+        for owner in (module, getattr(module, "config", None)):
+            for name, value in list(getattr(owner, "__dict__", {}).items()):
+                if "drop" in name and isinstance(value, float) and 0 < value < 1:
+                    vars(owner)[name] = 0.0
+
+
+class NoDropoutCalls(TorchFunctionMode):
+    """For rates that are written into the code."""
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = dict(kwargs or {})
+        if func in _FUNCTIONS and args:
+            return args[0]
+        if func is functional.scaled_dot_product_attention:
+            if len(args) > _SDPA_RATE_POSITION:
+                args = (*args[:_SDPA_RATE_POSITION], 0.0, *args[_SDPA_RATE_POSITION + 1 :])
+            else:
+                kwargs["dropout_p"] = 0.0
+        return func(*args, **kwargs)
+
+
+def random_state(device: torch.device) -> str:
+    """A digest that changes when torch draws a random number."""
+    states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
+    return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:16]

@@ -1,0 +1,42 @@
+"""Model FLOPs: the products that the mathematics needs, whichever kernels do them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.flop_counter import flop_registry
+
+
+class FlopCounter(TorchDispatchMode):
+    """Unlike torch's own counter, it counts fused attention on every device and never recomputation."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.flops = 0
+        self.in_backward = False
+        self.saw_sdpa = False
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        name = func.overloadpacket.__name__
+        fused_attention = name.startswith("_scaled_dot_product")
+        self.saw_sdpa |= fused_attention or name == "_safe_softmax"  # the math kernel's own softmax
+        # Autograd runs with gradients off, and turns them on only to recompute a checkpoint.
+        if self.in_backward and torch.is_grad_enabled():
+            return result
+        if fused_attention:
+            self.flops += _attention_flops(args, backward=name.endswith("_backward"))
+        elif formula := flop_registry.get(func.overloadpacket):
+            self.flops += formula(*args, **kwargs, out_val=result)
+        return result
+
+
+def _attention_flops(args: Sequence[Any], backward: bool) -> int:
+    """As eager attention does it: two products forward and four backward, over the full square."""
+    query, key, value = args[1:4] if backward else args[:3]
+    scores = query.shape[:-1].numel() * key.shape[-2]
+    return int((4 if backward else 2) * scores * (query.shape[-1] + value.shape[-1]))

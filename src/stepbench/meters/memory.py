@@ -1,0 +1,77 @@
+"""Live tensor memory, by phase."""
+
+import gc
+import resource
+import sys
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+
+
+@dataclass
+class StepMemory:
+    """The bytes that were live during one step."""
+
+    start: int
+    peaks: dict[str, int] = field(default_factory=dict)
+    after_forward: int | None = None  # at the end of the first forward pass
+
+    def end_phase(self, phase: str, peak: int, live: int) -> None:
+        self.peaks[phase] = max(peak, self.peaks.get(phase, 0))
+        if self.after_forward is None:
+            self.after_forward = live
+
+
+class CudaMemory:
+    """Reads the allocator's own counters. They are kept on the host, so nothing synchronises."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        torch.cuda.reset_peak_memory_stats(device)
+        self.step = StepMemory(torch.cuda.memory_allocated(device))
+        self.reserved = 0
+
+    def mark(self, phase: str) -> None:
+        stats = torch.cuda.memory_stats_as_nested_dict(self._device)
+        allocated = stats["allocated_bytes"]["all"]
+        self.step.end_phase(phase, allocated["peak"], allocated["current"])
+        self.reserved = max(self.reserved, stats["reserved_bytes"]["all"]["peak"])
+        torch.cuda.reset_peak_memory_stats(self._device)
+
+
+def from_allocations(start: int, events: Iterable[int | str]) -> StepMemory:
+    """Replay a step's allocations and frees, in bytes, between the names of the phases that end."""
+    memory = StepMemory(start)
+    live = peak = start
+    for event in events:
+        if isinstance(event, str):
+            memory.end_phase(event, peak, live)
+            peak = live
+        else:
+            live += event
+            peak = max(peak, live)
+    return memory
+
+
+def storage_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
+    """Tied weights and views count once."""
+    sizes = {}
+    for tensor in tensors:
+        if tensor.device.type != device.type:
+            continue
+        for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):
+            if part.layout == torch.strided:
+                storage = part.untyped_storage()
+                sizes[storage.data_ptr()] = storage.nbytes()
+    return sum(sizes.values())
+
+
+def all_live_tensors() -> list[torch.Tensor]:
+    """Those that Python holds, such as a constant in the closure of a loss function."""
+    return [found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter)]
+
+
+def peak_rss_bytes() -> int:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024

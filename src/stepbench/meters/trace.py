@@ -1,0 +1,59 @@
+"""One step under the profiler: the kernels that really ran and, on a CPU, every allocation.
+
+The profiler sees into compiled code and CUDA graphs, which a dispatch mode does not.
+"""
+
+from dataclasses import dataclass
+
+from torch.autograd.profiler import profile, record_function
+
+from stepbench.meters.clock import MarkedStep
+
+_MARK = "stepbench::end_of_"
+_ALLOCATION = "[memory]"
+
+# Operators, then the GPU kernels behind them: a graph's replay calls no operator.
+_ATTENTION_SIGNS = {
+    "flash": ("aten::_scaled_dot_product_flash_attention", "pytorch_flash::flash_fwd"),
+    "efficient": ("aten::_scaled_dot_product_efficient_attention", "fmha_cutlassF"),
+    "cudnn": ("aten::_scaled_dot_product_cudnn_attention", "cudnn_generated_fort_native_sdpa"),
+    "math": ("aten::_scaled_dot_product_attention_math",),
+}
+
+
+@dataclass(frozen=True)
+class Trace:
+    names: frozenset[str]
+    allocations: list[int | str]  # bytes taken or given back on the CPU, and the names of phases as they end
+
+    @property
+    def sdpa_kernels(self) -> list[str]:
+        return [
+            kernel
+            for kernel, signs in _ATTENTION_SIGNS.items()
+            if any(sign in name for sign in signs for name in self.names)
+        ]
+
+    @property
+    def launched_cuda_graphs(self) -> bool:
+        return any(name.startswith(("cudaGraphLaunch", "cuGraphLaunch")) for name in self.names)
+
+
+def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool) -> Trace:
+    def mark(phase: str) -> None:
+        with record_function(_MARK + phase):
+            pass
+
+    with profile(
+        profile_memory=cpu_memory, use_device="cuda" if gpu_kernels else None, use_kineto=True
+    ) as run:
+        step(mark)
+    # The raw events: building the profiler's own tree of them takes seconds.
+    events = [(event.name(), event) for event in run.kineto_results.events()]  # type: ignore[union-attr]
+    timeline = [
+        (event.start_ns(), event.nbytes() if name == _ALLOCATION else name.removeprefix(_MARK))
+        for name, event in (events if cpu_memory else ())
+        if (name == _ALLOCATION or name.startswith(_MARK)) and event.device_type().name == "CPU"
+    ]
+    timeline.sort(key=lambda entry: entry[0])
+    return Trace(frozenset(name for name, _ in events), [what for _, what in timeline])

@@ -1,0 +1,107 @@
+"""What the results come to, in a sentence."""
+
+from collections.abc import Sequence
+
+from stepbench.core.results import Row
+from stepbench.report.labels import Labels, figure, groups, ratio, size, with_interval
+
+_MOST_GROUPS_NAMED = 3
+
+
+def conclusion(rows: Sequence[Row]) -> str:
+    labels = Labels(rows)
+    measured = groups([row for row in rows if row.status == "ok"])
+    if not measured:
+        return "No row could be measured."
+    compared = [group for group in measured if len(group) > 1]
+    if not compared:
+        return _without_comparison([group[0] for group in measured])
+    if len(measured) == 1:
+        sentence = _one_group(compared[0], labels)
+        return f"{sentence[0].upper()}{sentence[1:]}."
+    return _many_groups(compared, labels)
+
+
+def _candidates(group: Sequence[Row]) -> list[Row]:
+    return [row for row in group[1:] if not row.failed_check]
+
+
+def _speedup(row: Row) -> float:
+    return (row.versus_baseline.speedup if row.versus_baseline else None) or 0.0
+
+
+def _verdict(row: Row) -> str:
+    return row.versus_baseline.verdict if row.versus_baseline else "unclear"
+
+
+def _winner(group: Sequence[Row]) -> Row | None:
+    """The largest gain that is real, among the rows that did not fail the check."""
+    return max((row for row in _candidates(group) if _verdict(row) == "faster"), key=_speedup, default=None)
+
+
+def _without_comparison(rows: Sequence[Row]) -> str:
+    if any(row.failed_check for row in rows):
+        return "The step gives NaN or infinite values, so do not rely on its time."
+    if len(rows) > 1:
+        return "No two measured rows share a model, shape and --phases, so none is compared."
+    row = rows[0]
+    assert row.step_ms is not None
+    peak = f" and peaks at {size(row.memory.peak_bytes)}" if row.memory.peak_bytes else ""
+    return f"A step of {row.model} takes {figure(row.step_ms.median)} ms{peak}."
+
+
+def _one_group(group: Sequence[Row], labels: Labels) -> str:
+    def name(row: Row) -> str:
+        return f"row {labels.number(row.id)} ({labels.variant(row)})"
+
+    baseline, candidates = group[0], _candidates(group)
+    failed = " that passed the check" if len(candidates) < len(group) - 1 else ""
+    if winner := _winner(group):
+        assert winner.versus_baseline is not None
+        unchecked = "; its mathematics could not be checked" if winner.check.verdict == "skipped" else ""
+        gain = f"{with_interval(winner.versus_baseline)} as fast as the baseline{_memory(winner)}"
+        return f"{name(winner)} gains most{' of those' if failed else ''}{failed}: {gain}{unchecked}"
+    if not candidates:
+        return "nothing can be recommended: every row but the baseline failed the check"
+    if baseline.failed_check:
+        return (
+            f"the baseline is not finite; the fastest row that is, is {name(max(candidates, key=_speedup))}"
+        )
+    verdicts = {_verdict(row) for row in candidates}
+    if "unclear" in verdicts:
+        return f"it is unclear whether any row{failed} is faster than the baseline, {name(baseline)}"
+    leanest = min(candidates, key=lambda row: row.memory.peak_bytes or float("inf"))
+    saved = (leanest.versus_baseline.memory_saved if leanest.versus_baseline else None) or 0
+    trade = f"; {name(leanest)} needs {saved:.0%} less memory" if saved >= 0.05 else ""
+    if verdicts == {"same"}:
+        return f"every row{failed} is as fast as the baseline, within 2%{trade}"
+    return f"no row{failed} is faster than the baseline, {name(baseline)}{trade}"
+
+
+def _memory(row: Row) -> str:
+    saved = row.versus_baseline.memory_saved if row.versus_baseline else None
+    if saved is None or abs(saved) < 0.005:
+        return ""
+    return f", with {abs(saved):.0%} {'less' if saved > 0 else 'more'} memory"
+
+
+def _many_groups(compared: Sequence[Sequence[Row]], labels: Labels) -> str:
+    wins: dict[str, list[Row]] = {}
+    for group in compared:
+        if winner := _winner(group):
+            wins.setdefault(labels.variant(winner), []).append(winner)
+    parts = []
+    for variant, winners in wins.items():
+        least, most = ratio(min(map(_speedup, winners))), ratio(max(map(_speedup, winners)))
+        if len(winners) == len(compared) > 1:
+            where = "in both groups" if len(compared) == 2 else f"in all {len(compared)} groups"
+        elif len(winners) <= _MOST_GROUPS_NAMED:
+            where = "for " + " and for ".join(labels.short_group(winner) for winner in winners)
+        else:
+            where = f"in {len(winners)} of {len(compared)} groups"
+        unchecked = ", unchecked" if any(winner.check.verdict == "skipped" for winner in winners) else ""
+        parts.append(f"{variant} {where} ({least}×{f' to {most}×' if most != least else ''}{unchecked})")
+    if not parts:
+        return "No row is shown to be both faster than its baseline and correct."
+    rest = "; elsewhere no gain is shown" if sum(map(len, wins.values())) < len(compared) else ""
+    return f"The largest gain over the baseline comes from {', and from '.join(parts)}{rest}."

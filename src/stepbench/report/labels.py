@@ -1,0 +1,146 @@
+"""Short names for rows, and numbers in few characters."""
+
+import math
+import re
+from collections.abc import Sequence
+
+from stepbench.axes import AXES, group_key
+from stepbench.core.results import Row, Speedup, Timing
+
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """A user's text cannot move the cursor or recolour the terminal."""
+    return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def groups(rows: Sequence[Row]) -> list[list[Row]]:
+    found: dict[tuple[object, ...], list[Row]] = {}
+    for row in rows:
+        found.setdefault(group_key(row.model, row.variant), []).append(row)
+    return list(found.values())
+
+
+def _columns(row: Row) -> dict[tuple[str, str], str]:
+    """By axis and key. A value that does not apply to the row is left out."""
+    return {
+        (name, key): text
+        for name, axis in AXES.items()
+        for key, text in axis.columns(row.variant.get(name)).items()
+        if text is not None
+    }
+
+
+def _term(axis: str, key: str, text: str) -> str:
+    return text if AXES[axis].self_explaining else f"{key.replace('_', '-') if key == axis else key}={text}"
+
+
+class Labels:
+    """Names each row by what sets it apart from the rows that it is compared with."""
+
+    def __init__(self, rows: Sequence[Row]) -> None:
+        self._numbers = {row.id: number for number, row in enumerate(rows, 1)}
+        self._columns = {row.id: _columns(row) for row in rows}
+        self._varying = {column for group in groups(rows) for column in self._differing(group)}
+        # It follows --compile, unless it is an axis of its own.
+        if not any(row.variant.get("compile") != "off" and not row.variant.get("fullgraph") for row in rows):
+            self._varying.discard(("fullgraph", "fullgraph"))
+        self._between_groups = self._differing(rows) - self._varying
+        self._many_models = len({row.model for row in rows}) > 1
+
+    def _differing(self, rows: Sequence[Row]) -> set[tuple[str, str]]:
+        values: dict[tuple[str, str], set[str]] = {}
+        for row in rows:
+            for column, text in self._columns[row.id].items():
+                values.setdefault(column, set()).add(text)
+        return {column for column, texts in values.items() if len(texts) > 1}
+
+    def number(self, row_id: str) -> int:
+        return self._numbers[row_id]
+
+    def variant(self, row: Row) -> str:
+        return " ".join(
+            _term(*column, text) for column, text in self._columns[row.id].items() if column in self._varying
+        )
+
+    def group(self, row: Row) -> str:
+        """The row's model and shape in full."""
+        shape = [
+            f"{axis.replace('_', ' ')} {text}"
+            for (axis, _), text in self._columns[row.id].items()
+            if AXES[axis].separates and (text != AXES[axis].default or (axis, axis) in self._between_groups)
+        ]
+        return ", ".join([row.model, *shape])
+
+    def short_group(self, row: Row) -> str:
+        """Only what sets the row's group apart from the others."""
+        shape = [
+            f"{axis.replace('_', ' ')} {text}"
+            for (axis, key), text in self._columns[row.id].items()
+            if AXES[axis].separates and (axis, key) in self._between_groups
+        ]
+        return ", ".join([row.model] * self._many_models + shape)
+
+    def whole(self, row: Row) -> str:
+        return ": ".join(filter(None, [self.short_group(row), self.variant(row)])) or row.model
+
+    def shared(self, rows: Sequence[Row]) -> str:
+        """What all rows have in common, where it is not the default."""
+        terms = {
+            _term(*column, text): None
+            for row in rows
+            for column, text in self._columns[row.id].items()
+            if column not in self._varying
+            and not AXES[column[0]].separates
+            and column[0] != "optimizer_arg"
+            and row.variant[column[0]] != AXES[column[0]].default
+        }
+        return ", ".join(terms)
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or all those before the point."""
+    if value <= 0:
+        return "0"
+    return f"{value:,.{min(4, max(0, 2 - math.floor(math.log10(value * 1.0005))))}f}"
+
+
+def count(value: float) -> str:
+    for suffix, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
+        if value >= size * 0.9995:
+            return figure(value / size) + suffix
+    return figure(value)
+
+
+def size(size_bytes: int | None) -> str:
+    if size_bytes is None:
+        return ""
+    unit, factor = next(
+        (pair for pair in (("GB", 1e9), ("MB", 1e6)) if size_bytes >= pair[1] * 0.9995), ("kB", 1e3)
+    )
+    return f"{figure(size_bytes / factor)} {unit}"
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
+
+
+def with_margin(timing: Timing) -> str:
+    if timing.low is None or timing.high is None or not timing.median:
+        return figure(timing.median)
+    margin = max(timing.high - timing.median, timing.median - timing.low) / timing.median
+    text = "±>99%" if margin > 0.99 else f"±{margin:.0%}" if margin >= 0.0095 else f"±{margin:.1%}"
+    return f"{figure(timing.median)} {text}"
+
+
+def ratio(value: float) -> str:
+    return f"{value:.2f}" if value < 9.995 else figure(value) if value < 1000 else ">999"
+
+
+def with_interval(speedup: Speedup) -> str:
+    if speedup.speedup is None:
+        return ""
+    if speedup.low is None or speedup.high is None:
+        return f"{ratio(speedup.speedup)}×"
+    return f"{ratio(speedup.speedup)}× ({ratio(speedup.low)}–{ratio(speedup.high)})"

@@ -1,0 +1,55 @@
+"""What a table cannot hold: failures, warnings, advice and the cost of compiling."""
+
+from collections.abc import Iterator, Sequence
+
+from stepbench.core.results import Row
+from stepbench.report.labels import Labels, figure
+
+
+def notes(rows: Sequence[Row], labels: Labels) -> list[tuple[str, str]]:
+    """Pairs of row numbers and text. Rows with the same note share one."""
+    numbers: dict[str, list[int]] = {}
+    for row in rows:
+        for text in _row_notes(row, labels):
+            numbers.setdefault(text, []).append(labels.number(row.id))
+    return [
+        ("all" if len(found) == len(rows) > 2 else _ranges(found), text) for text, found in numbers.items()
+    ]
+
+
+def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
+    if row.status != "ok":
+        yield f"{row.status}: {row.reason}"
+        return
+    check = row.check
+    if check.verdict == "mismatch":
+        found = [entry for entry in (check.loss, check.gradients, check.update) if entry]
+        failed = next(entry for entry in found if entry.error is None or entry.error > entry.tolerance)
+        yield f"mismatch with row {labels.number(failed.reference)}: {check.reason}"
+    elif check.verdict == "non-finite":
+        yield f"non-finite: {check.reason}"
+    elif check.reason and row.versus_baseline and (check.verdict == "skipped" or check.loss or check.update):
+        yield f"{'not' if check.verdict == 'skipped' else 'only partly'} checked: {check.reason}"
+    if row.versus_baseline and row.versus_baseline.advice:
+        yield f"unclear: {row.versus_baseline.advice}"
+    if row.compilation and row.compilation.cold_s is not None:
+        breaks, steps = row.compilation.graph_breaks, row.compilation.break_even_steps
+        parts = [
+            f"compiled in {figure(row.compilation.cold_s)} s",
+            f"{breaks or 'no'} graph break{'s' * (breaks != 1)}",
+            "CUDA graphs" if row.observed.get("cuda_graphs") else "",
+            f"pays off after {steps:,} steps" if steps else "",
+        ]
+        yield ", ".join(filter(None, parts)) + "."
+    for warning in row.warnings:
+        yield f"warning: {warning}"
+
+
+def _ranges(numbers: Sequence[int]) -> str:
+    runs: list[list[int]] = []
+    for number in numbers:
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)

@@ -1,0 +1,75 @@
+"""Progress on stderr: a status line in a terminal, and a line for each process in a log."""
+
+import statistics
+import time
+from typing import Self
+
+from rich.console import Console
+from rich.live import Live
+from rich.text import Text
+
+from stepbench.core.results import Row
+from stepbench.report.labels import Labels, duration, figure
+from stepbench.report.terminal import plain
+from stepbench.study.progress import Listener
+
+
+class ConsoleProgress(Listener):
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, highlight=False)
+        self._labels = Labels([])
+        self._doing, self._since = "", time.monotonic()
+        self._seconds_left: float | None = None
+        # Once a second: the parent must leave the CPU to the worker.
+        self._live = Live(
+            console=self._console,
+            get_renderable=self._status,
+            refresh_per_second=1,
+            transient=True,
+            redirect_stdout=False,
+        )
+
+    def __enter__(self) -> Self:
+        if self._console.is_interactive:
+            self._live.start()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._live.stop()
+
+    def notice(self, text: str) -> None:
+        self._console.print(plain(text, "yellow"), soft_wrap=True)
+
+    def preparing(self) -> None:
+        self._begin("importing torch and checking the request", None)
+
+    def planned(self, rows: list[Row]) -> None:
+        self._labels = Labels(rows)
+
+    def started(self, row: Row, round_index: int, done: int, left: int, seconds_left: float | None) -> None:
+        self._begin(
+            f"[{done + 1}/{done + left}] round {round_index + 1}, {self._labels.whole(row)}", seconds_left
+        )
+
+    def finished(self, row: Row) -> None:
+        if row.status != "ok":
+            self._console.print(
+                plain(f"  {self._labels.whole(row)}: {row.status}: {row.reason}"), soft_wrap=True
+            )
+        elif not self._console.is_interactive:
+            took = time.monotonic() - self._since
+            step = figure(statistics.median(row.processes[-1].step_ms))
+            self._console.print(plain(f"  {step} ms a step; the process took {figure(took)} s"))
+
+    def _begin(self, doing: str, seconds_left: float | None) -> None:
+        self._doing, self._seconds_left, self._since = doing, seconds_left, time.monotonic()
+        if self._console.is_interactive:
+            self._live.refresh()
+        else:
+            self._console.print(self._status(), soft_wrap=True)
+
+    def _status(self) -> Text:
+        if self._seconds_left is None:
+            return plain(self._doing)
+        left = max(1.0, self._seconds_left - (time.monotonic() - self._since))
+        return plain(f"{self._doing} (ETA {duration(left)})")

@@ -1,0 +1,79 @@
+"""Each row against its group's baseline: speed, memory, and when compiling pays off."""
+
+import math
+from collections.abc import Sequence
+
+from stepbench.core.results import PHASES, Comparison, Row
+from stepbench.core.stats import MIN_ROUNDS, SAME_WITHIN, Rule, log_time, rounds_to_settle
+from stepbench.core.summary import startup_s
+
+
+def log_ratios(baseline: Row, row: Row, phase: str = "step", before: float = math.inf) -> list[float]:
+    """The log of the ratio of throughputs, for each round in which both rows ran."""
+    theirs = {process.round: getattr(process, f"{phase}_ms") for process in baseline.processes}
+    work = math.log(_work_ratio(baseline, row))
+    return [
+        log_time(theirs[process.round]) - log_time(samples) + work
+        for process in row.processes
+        if process.round < before
+        and theirs.get(process.round)
+        and (samples := getattr(process, f"{phase}_ms"))
+    ]
+
+
+def _work_ratio(baseline: Row, row: Row) -> float:
+    if row.tokens_per_step and baseline.tokens_per_step:
+        return row.tokens_per_step / baseline.tokens_per_step
+    if row.samples_per_step and baseline.samples_per_step:
+        return row.samples_per_step / baseline.samples_per_step
+    return float(row.variant.get("accumulate", 1) / baseline.variant.get("accumulate", 1))
+
+
+def compare(group: Sequence[Row], rule: Rule) -> None:
+    """`group` holds the measured rows of one model, shape and --phases, in grid order."""
+    for row in group:
+        row.versus_baseline = None if row is group[0] else _comparison(group[0], row, rule)
+        if row.compilation:
+            row.compilation.break_even_steps = _break_even(row, group, rule)
+
+
+def _comparison(baseline: Row, row: Row, rule: Rule) -> Comparison:
+    ratios = log_ratios(baseline, row)
+    by_phase = {phase: log_ratios(baseline, row, phase) for phase in PHASES}
+    comparison = Comparison(
+        **rule.speedup(ratios).model_dump(),
+        baseline=baseline.id,
+        rounds=len(ratios),
+        phases={phase: rule.speedup(logs) for phase, logs in by_phase.items() if logs},
+    )
+    if row.memory.peak_bytes and baseline.memory.peak_bytes:
+        comparison.memory_saved = 1 - row.memory.peak_bytes / baseline.memory.peak_bytes
+    if comparison.verdict == "unclear":
+        comparison.advice = _advice(ratios)
+    return comparison
+
+
+def _advice(ratios: Sequence[float]) -> str:
+    if len(ratios) < 2:
+        return f"a verdict needs several processes per row: use --rounds {MIN_ROUNDS} or more."
+    if needed := rounds_to_settle(ratios):
+        return (
+            f"about {needed} rounds would settle it (--rounds {needed}; --resume keeps those already saved)."
+        )
+    return (
+        f"at this noise even 200 rounds would not tell it from a {SAME_WITHIN:.0%} difference. "
+        "Use a quieter machine, or more --steps."
+    )
+
+
+def _break_even(row: Row, group: Sequence[Row], rule: Rule) -> int | None:
+    """None without the same variant uncompiled in the grid, or without a real gain over it."""
+    uncompiled = {**row.variant, "compile": "off", "fullgraph": False}
+    twin = next((other for other in group if other is not row and other.variant == uncompiled), None)
+    if not (twin and twin.step_ms and row.step_ms and row.compilation and row.compilation.cold_s is not None):
+        return None
+    gain_s = (twin.step_ms.median - row.step_ms.median) / 1000
+    ratio = rule.speedup(log_ratios(twin, row))
+    if gain_s <= 0 or ratio.verdict in ("same", "slower"):
+        return None
+    return max(1, math.ceil((row.compilation.cold_s - startup_s(twin.processes[0])) / gain_s))

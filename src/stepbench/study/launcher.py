@@ -1,0 +1,196 @@
+"""The parent's side of the server: run one job in a fresh process and say how it ended."""
+
+import contextlib
+import json
+import math
+import os
+import re
+import select
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.job import Job, Outcome, RowJob
+from stepbench.core.protocol import INSIDE_WORKER, JOB_FILE, LOG_FILE, OUTCOME_FILE
+
+_LOG_BYTES = 4000
+_SHUTDOWN_S = 30
+_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY$", re.IGNORECASE)
+
+
+class OutOfTime(StepbenchError):
+    """The whole command's time limit was reached."""
+
+
+class _ServerGone(Exception):
+    pass
+
+
+class Launcher:
+    """Use it as a context manager: leaving it ends every process that it started."""
+
+    def __init__(self) -> None:
+        if os.name != "posix":
+            raise UsageError("worker processes need Linux or macOS. On Windows, use WSL.")
+        if INSIDE_WORKER in os.environ:
+            raise UsageError(
+                'it starts stepbench when imported. Put that call under `if __name__ == "__main__":`.'
+            )
+        self.start_method: str | None = None
+        self.deadline = math.inf  # on the monotonic clock
+        self._modules: list[str] = []
+        self._server: subprocess.Popen[bytes] | None = None
+        self._scratch = Path()
+        self._worker: int | None = None
+        self._warm: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._stop()
+
+    def preload(self, modules: Sequence[str]) -> None:
+        """Import modules once, for every worker from now on."""
+        self._modules += modules
+        try:
+            if self._server is None:
+                self._start()
+            self._send({"modules": self._modules})
+            self.start_method = self._receive()["start_method"]
+        except _ServerGone:
+            log = _tail(self._scratch / LOG_FILE)
+            self._stop()
+            raise StepbenchError(f"importing torch crashed. Its last output:\n{log}") from None
+
+    def is_cold(self, row_id: str) -> bool:
+        """Whether the row's compiler caches are still empty."""
+        return row_id not in self._warm
+
+    def run(self, job: Job, timeout: float) -> Outcome:
+        if self._server is None:
+            self.preload([])
+        folder = Path(tempfile.mkdtemp(prefix="job-", dir=self._scratch))
+        (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
+        environment = {}
+        if isinstance(job, RowJob):
+            # Each row has its own, so its compile time does not depend on the rows before it.
+            cache = self._scratch / f"cache-{job.id[-10:]}"
+            environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+            self._warm.add(job.id)
+        try:
+            self._send({"folder": str(folder), "timeout": timeout, "environment": environment})
+            self._worker = self._receive()["pid"]
+            exit_code = self._receive()["exit"]
+            self._worker = None
+            return _read_outcome(folder, exit_code, timeout)
+        except _ServerGone:
+            self._stop()
+            return Outcome(status="crashed", reason="the process that starts the workers was killed.")
+        except OutOfTime:
+            # The times may be done, with only the check left.
+            if not (folder / OUTCOME_FILE).exists():
+                raise
+            return _read_outcome(folder, None, timeout)
+        finally:
+            if self._worker is not None:
+                self._stop()
+            shutil.rmtree(folder, ignore_errors=True)
+
+    def _start(self) -> None:
+        self._scratch = Path(tempfile.mkdtemp(prefix="stepbench-"))
+        self._warm.clear()
+        environment = {
+            **os.environ,
+            INSIDE_WORKER: "1",
+            "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
+        }
+        with (self._scratch / LOG_FILE).open("wb") as log:
+            self._server = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", "stepbench.worker.server", str(self._scratch)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                bufsize=0,
+                env=environment,
+                start_new_session=True,  # Ctrl-C reaches only the parent, which saves and then stops it
+            )
+
+    def _send(self, request: dict[str, Any]) -> None:
+        assert self._server and self._server.stdin
+        try:
+            pending = json.dumps(request).encode() + b"\n"
+            while pending:
+                pending = pending[self._server.stdin.write(pending) :]
+        except BrokenPipeError:
+            raise _ServerGone from None
+
+    def _receive(self) -> Any:
+        assert self._server and self._server.stdout
+        while not select.select(
+            [self._server.stdout], [], [], max(0.0, min(60, self.deadline - time.monotonic()))
+        )[0]:
+            if time.monotonic() >= self.deadline:
+                raise OutOfTime("--time-limit ran out before any row could start. Imports count towards it.")
+        line = self._server.stdout.readline()
+        if not line:
+            raise _ServerGone
+        return json.loads(line)
+
+    def _stop(self) -> None:
+        if self._server is None:
+            return
+        server, self._server = self._server, None
+        if self._worker is not None:  # in case the server is not there to do it
+            with contextlib.suppress(OSError):
+                os.killpg(self._worker, signal.SIGKILL)
+            self._worker = None
+        server.terminate()
+        try:
+            server.communicate(timeout=_SHUTDOWN_S)
+        except subprocess.TimeoutExpired:
+            server.kill()
+            server.wait()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+
+
+def _read_outcome(folder: Path, exit_code: int | None, timeout: float) -> Outcome:
+    if (folder / OUTCOME_FILE).exists():
+        outcome = Outcome.model_validate_json((folder / OUTCOME_FILE).read_text(encoding="utf-8"))
+    elif exit_code is None:
+        outcome = Outcome(status="timeout", reason=f"the process took longer than --timeout {timeout:g}.")
+    elif exit_code >= 0:
+        outcome = Outcome(
+            status="crashed", reason=f"the process exited with status {exit_code} before it was done."
+        )
+    else:
+        name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
+        hint = " The system does that when RAM runs out." if -exit_code == signal.SIGKILL else ""
+        outcome = Outcome(status="crashed", reason=f"the process was killed by {name}.{hint}")
+    if outcome.status != "ok":
+        outcome.reason = _without_secrets(outcome.reason or "")
+        outcome.log = _tail(folder / LOG_FILE) or None
+    return outcome
+
+
+def _tail(log: Path) -> str:
+    try:
+        with log.open("rb") as file:
+            file.seek(max(0, log.stat().st_size - 2 * _LOG_BYTES))
+            return _without_secrets(file.read().decode(errors="replace"))[-_LOG_BYTES:]
+    except OSError:
+        return ""
+
+
+def _without_secrets(text: str) -> str:
+    for name, value in os.environ.items():
+        if _SECRET_NAME.search(name) and len(value) >= 8:
+            text = text.replace(value, f"<{name}>")
+    return re.sub(r"\bhf_[A-Za-z0-9]{30,}", "<token>", text)

@@ -1,0 +1,144 @@
+"""The rows of a study so far: takes in each process's outcome and keeps what follows from it current."""
+
+from collections.abc import Sequence
+
+from stepbench.axes import group_key
+from stepbench.core.job import Outcome
+from stepbench.core.results import Check, Results, Row, Status
+from stepbench.core.stats import MIN_ROUNDS, Rule
+from stepbench.core.summary import summarize
+from stepbench.study import schedule
+from stepbench.study.check import check_group, has_partner
+from stepbench.study.compare import compare
+from stepbench.study.grid import Planned
+
+
+class Ledger:
+    """A row that has not run yet is `ok` and has no processes. It stays out of the results until it has."""
+
+    def __init__(
+        self, results: Results, planned: Sequence[Planned], rounds: int | None, earlier: Results | None
+    ):
+        self._results = results
+        self._rule = _rule(rounds, earlier)
+        self._gave_up_checking: set[str] = set()
+        results.settings["sequential"] = self._rule.sequential
+        # A row that ran out of time gets another chance.
+        kept = {row.id: row for row in (earlier.rows if earlier else ()) if row.status != "timeout"}
+        self.planned = {entry.id: entry for entry in planned}
+        self.rows = [kept.get(entry.id) or _blank(entry) for entry in planned]
+        self._groups: dict[tuple[object, ...], list[Row]] = {}
+        for row in self.rows:
+            self._groups.setdefault(self._key(row), []).append(row)
+        for group in self._groups.values():
+            for row in _measured(group):
+                self._summarize(row)
+            check_group(_measured(group))
+            compare(_measured(group), self._rule)
+        self._publish()
+
+    @property
+    def last_round(self) -> int:
+        return max((process.round for row in self.rows for process in row.processes), default=0)
+
+    def waiting(self, round_index: int) -> list[Row]:
+        """The rows that still have to run in a round, in order. A group's rows stay close in time."""
+        return [
+            row
+            for group in self._groups.values()
+            for row in schedule.in_order(schedule.due(_alive(group), self._rule, round_index), round_index)
+            if all(process.round != round_index for process in row.processes)
+        ]
+
+    def processes_owed(self, round_index: int) -> dict[str, int]:
+        """The fewest processes that each row still needs."""
+        least = self._rule.rounds or MIN_ROUNDS
+        owed = {row.id: max(0, least - len(row.processes)) for row in _alive(self.rows)}
+        return owed | {row.id: max(1, owed[row.id]) for row in self.waiting(round_index)}
+
+    def needs_fingerprint(self, row: Row) -> bool:
+        lacking = row.status == "ok" and not (row.fingerprint or row.failed_check)
+        wanted = lacking and row.id not in self._gave_up_checking
+        return wanted and has_partner(row, _alive(self._groups[self._key(row)]))
+
+    def record(self, row: Row, round_index: int, outcome: Outcome) -> None:
+        first = not row.processes
+        if outcome.row is None:
+            when = "" if first else f"in round {round_index + 1}, after {len(row.processes)} good: "
+            self._fail(row, outcome.status, f"{when}{outcome.reason}")
+            row.log = outcome.log
+        else:
+            outcome.row.processes[0].round = round_index
+            if first:
+                _become(row, outcome.row)
+            else:
+                row.processes += outcome.row.processes
+                row.warnings = list(dict.fromkeys(row.warnings + outcome.row.warnings))
+            row.fingerprint = row.fingerprint or outcome.fingerprint
+            self._summarize(row)
+        self._refresh(row, recheck=outcome.row is None or outcome.fingerprint is not None)
+
+    def record_check(self, row: Row, outcome: Outcome) -> None:
+        row.fingerprint = outcome.fingerprint
+        if outcome.fingerprint is None:
+            self._gave_up_checking.add(row.id)
+            row.check = Check(verdict="skipped", reason=f"the check's own process failed: {outcome.reason}")
+        self._refresh(row, recheck=True)
+
+    def close_unstarted(self, reason: str) -> None:
+        unfinished = self._results.unfinished
+        for row in _alive(self.rows):
+            if not row.processes:
+                self._fail(row, "timeout", reason)
+        self._publish()
+        self._results.unfinished = unfinished
+
+    def _key(self, row: Row) -> tuple[object, ...]:
+        return group_key(row.model, self.planned[row.id].variant)
+
+    def _summarize(self, row: Row) -> None:
+        summarize(row, self._rule, self._results.environment.get("device_name"))
+
+    def _fail(self, row: Row, status: Status, reason: str) -> None:
+        """Earlier rounds keep their raw samples, but a failed row states no figure."""
+        failed = _blank(self.planned[row.id])
+        failed.status, failed.reason, failed.processes = status, reason, row.processes
+        _become(row, failed)
+
+    def _refresh(self, row: Row, recheck: bool) -> None:
+        group = _measured(self._groups[self._key(row)])
+        if recheck:
+            check_group(group)
+        compare(group, self._rule)
+        self._publish()
+
+    def _publish(self) -> None:
+        self._results.rows = [row for row in self.rows if row.processes or row.status != "ok"]
+        last = self.last_round
+        unfinished = {row.id for round_index in (last, last + 1) for row in self.waiting(round_index)}
+        self._results.unfinished = [row.id for row in self.rows if row.id in unfinished]
+
+
+def _rule(rounds: int | None, earlier: Results | None) -> Rule:
+    # Asking for more rounds after seeing the figures is adaptive stopping too.
+    looked = earlier is not None and (
+        earlier.settings.get("sequential") or earlier.settings.get("rounds") != rounds
+    )
+    return Rule(rounds, sequential=rounds is None or bool(looked))
+
+
+def _blank(planned: Planned) -> Row:
+    return Row(id=planned.id, model=planned.model.name, variant=planned.variant)
+
+
+def _become(row: Row, other: Row) -> None:
+    for name, value in other:
+        setattr(row, name, value)
+
+
+def _alive(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in rows if row.status == "ok"]
+
+
+def _measured(rows: Sequence[Row]) -> list[Row]:
+    return [row for row in _alive(rows) if row.processes]

@@ -1,0 +1,68 @@
+"""The file that --out names: checked before any work, and never overwritten with no copy kept."""
+
+import itertools
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.results import Results
+from stepbench.core.store import load
+
+# Rows that were measured under different values of these cannot stand side by side.
+_SAME_SETTINGS = ("seed", "weights")
+_SAME_ENVIRONMENT = ("device_name", "torch", "transformers", "threads")
+
+
+class OutFile:
+    def __init__(self, path: Path, resume: bool, notify: Callable[[str], None]) -> None:
+        self._path, self._notify = path, notify
+        try:
+            exists = path.exists()
+            if exists and not path.is_file():
+                raise UsageError(f"--out {path} is not a regular file. Name one, such as results.json.")
+            tempfile.TemporaryFile(dir=path.resolve().parent).close()
+        except FileNotFoundError:
+            raise UsageError(f"--out {path}: the folder {path.parent} does not exist.") from None
+        except OSError as error:
+            raise UsageError(f"--out {path}: cannot write there: {error.strerror}.") from None
+        occupied = exists and path.stat().st_size > 0
+        self.earlier = load(path) if resume and occupied else None
+        self._must_set_aside = occupied and not resume
+        if resume and not occupied:
+            notify(f"{path} holds no results yet, so there is nothing to resume.")
+
+    def require_continuable(self, results: Results, row_ids: set[str]) -> None:
+        assert self.earlier is not None
+        refusal = f"cannot resume {self._path}:"
+        if self.earlier.command != results.command:
+            raise UsageError(f"{refusal} it holds the results of `stepbench {self.earlier.command}`.")
+        for part, keys in (("settings", _SAME_SETTINGS), ("environment", _SAME_ENVIRONMENT)):
+            for key in keys:
+                then, now = getattr(self.earlier, part).get(key), getattr(results, part).get(key)
+                if then != now:
+                    raise UsageError(
+                        f"{refusal} its {key} is {then}, and this run's is {now}. Use another --out."
+                    )
+        if strays := [row for row in self.earlier.rows if row.id not in row_ids]:
+            raise UsageError(
+                f"{refusal} {len(strays)} of its rows, such as {strays[0].id}, are not in this grid. "
+                "Give the same models and axes as before, or more."
+            )
+
+    def save(self, results: Results) -> None:
+        try:
+            if self._must_set_aside:
+                self._set_aside()
+            results.save(self._path)
+        except OSError as error:
+            raise StepbenchError(f"cannot save {self._path}: {error.strerror}.") from None
+
+    def _set_aside(self) -> None:
+        real = self._path.resolve()
+        names = (real.with_name(f"{real.name}.{number}.bak") for number in itertools.count(1))
+        backup = next(name for name in names if not name.exists())
+        if real.exists():
+            real.rename(backup)
+            self._notify(f"{self._path} already existed: it is now {backup.name}.")
+        self._must_set_aside = False

@@ -1,0 +1,28 @@
+"""What a study tells whoever is watching. This listener ignores it all."""
+
+from typing import Self
+
+from stepbench.core.results import Row
+
+
+class Listener:
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        pass
+
+    def notice(self, text: str) -> None:
+        """Something that the user should know, and that belongs to no row."""
+
+    def preparing(self) -> None:
+        """Imports and the checks of the request have begun."""
+
+    def planned(self, rows: list[Row]) -> None:
+        """The grid is known."""
+
+    def started(self, row: Row, round_index: int, done: int, left: int, seconds_left: float | None) -> None:
+        """A process begins. What is left is the least that the stopping rule needs, this process included."""
+
+    def finished(self, row: Row) -> None:
+        """That process has ended."""

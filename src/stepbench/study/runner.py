@@ -1,0 +1,157 @@
+"""Running a grid in interleaved rounds of fresh processes."""
+
+import contextlib
+import dataclasses
+import datetime
+import itertools
+import statistics
+import time
+from collections.abc import Iterator
+
+from stepbench.axes import train
+from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.job import Facts, Outcome, RowJob
+from stepbench.core.results import Results, Row
+from stepbench.study import grid
+from stepbench.study.launcher import Launcher, OutOfTime
+from stepbench.study.ledger import Ledger
+from stepbench.study.out_file import OutFile
+from stepbench.study.progress import Listener
+from stepbench.study.request import Request
+
+_LEAST_DESCRIBE_S = 120.0  # it may download a config, which a short --timeout is not meant for
+_TRANSFORMERS = ("transformers.modeling_utils", "transformers.modeling_layers", "stepbench.workloads.hf")
+_COMPILER = ("torch._inductor.compile_fx",)
+
+
+class Study:
+    """`results` is kept whole at every moment, so it is of use after Ctrl-C too."""
+
+    def __init__(self, request: Request, listener: Listener, started: float | None = None) -> None:
+        self._request, self._settings, self._listener = request, request.settings, listener
+        limit = self._settings.time_limit
+        self._deadline = (started or time.monotonic()) + limit if limit else float("inf")
+        self._out = (
+            OutFile(self._settings.out, self._settings.resume, listener.notice)
+            if self._settings.out
+            else None
+        )
+        self._seconds: dict[str, list[float]] = {}  # how long each row's processes took
+        self._input_errors: list[str | None] = []
+        self.planned_rows: list[Row] = []
+        self.results = Results(
+            command="run",
+            environment={"started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")},
+            settings={
+                name: value
+                for name, value in dataclasses.asdict(self._settings).items()
+                if name not in ("out", "resume", "dry_run")
+            },
+            rows=[],
+        )
+
+    def run(self, launcher: Launcher | None = None) -> Results:
+        """A launcher that is passed in stays open, so that several studies can share its imports."""
+        with contextlib.nullcontext(launcher) if launcher else Launcher() as active:
+            active.deadline = self._deadline
+            ledger = self._prepare(active)
+            if not self._settings.dry_run:
+                self._run_rounds(active, ledger)
+        return self.results
+
+    def _prepare(self, launcher: Launcher) -> Ledger:
+        self._listener.preparing()
+        uses_transformers = any(spec.kind != "function" for spec in self._request.models)
+        launcher.preload(_TRANSFORMERS if uses_transformers else ())
+        facts = self._describe(launcher)
+        planned = grid.plan(self._request, facts)
+        for notice in grid.idle_axes(self._request, planned):
+            self._listener.notice(notice)
+
+        self.results.environment.update(facts.environment)
+        earlier = self._out.earlier if self._out else None
+        if self._out and earlier:
+            self._out.require_continuable(self.results, {entry.id for entry in planned})
+        ledger = Ledger(self.results, planned, self._settings.rounds, earlier)
+        self.planned_rows = ledger.rows
+        self._listener.planned(ledger.rows)
+        if not self._settings.dry_run:
+            variants = [entry.variant for entry in planned]
+            compiler = _COMPILER if any(variant["compile"] != "off" for variant in variants) else ()
+            peft = ("peft",) if any(train.is_lora(variant["train"]) for variant in variants) else ()
+            launcher.preload([*facts.imported, *compiler, *peft])
+            self.results.environment["start_method"] = launcher.start_method
+        return ledger
+
+    def _describe(self, launcher: Launcher) -> Facts:
+        outcome = launcher.run(
+            grid.describe_job(self._request), max(self._settings.timeout, _LEAST_DESCRIBE_S)
+        )
+        if outcome.facts:
+            return outcome.facts
+        if outcome.bad_input:
+            raise UsageError(outcome.reason)
+        raise StepbenchError(f"could not look at the models: {outcome.reason}\n{outcome.log or ''}".strip())
+
+    def _run_rounds(self, launcher: Launcher, ledger: Ledger) -> None:
+        try:
+            for done, (row, round_index) in enumerate(self._turns(ledger)):
+                self._announce(ledger, row, round_index, done)
+                self._run_process(launcher, ledger, row, round_index)
+                self._listener.finished(row)
+                self._save(ledger)
+        except OutOfTime:
+            self._listener.notice("--time-limit was reached. With --out, --resume goes on from here.")
+            ledger.close_unstarted("--time-limit was reached before it had run.")
+        # The user's function can only be found wanting by calling it.
+        if len(self._input_errors) == len(ledger.rows):
+            raise UsageError(self._input_errors[0])
+        self._save(ledger)
+
+    def _turns(self, ledger: Ledger) -> Iterator[tuple[Row, int]]:
+        first = ledger.last_round  # an interrupted round is finished first
+        for round_index in itertools.count(first):
+            rows = ledger.waiting(round_index)
+            if not rows and round_index > first:
+                return
+            for row in rows:
+                # Its first process does more than the later ones, so only those predict the next.
+                known = self._seconds.get(row.id, [])[1:]
+                if time.monotonic() + min(known, default=0) >= self._deadline:
+                    raise OutOfTime
+                yield row, round_index
+
+    def _announce(self, ledger: Ledger, row: Row, round_index: int, done: int) -> None:
+        owed = ledger.processes_owed(round_index)
+        firsts = [seconds[0] for seconds in self._seconds.values()]
+        seconds_left = None
+        if firsts:
+            usual = statistics.median(firsts)
+            total = sum(count * self._seconds.get(row_id, [usual])[-1] for row_id, count in owed.items())
+            seconds_left = max(0.0, min(total, self._deadline - time.monotonic()))
+        self._listener.started(row, round_index, done, sum(owed.values()), seconds_left)
+
+    def _run_process(self, launcher: Launcher, ledger: Ledger, row: Row, round_index: int) -> None:
+        start, planned = time.monotonic(), ledger.planned[row.id]
+        job = RowJob(
+            settings=self._settings,
+            id=row.id,
+            model=planned.model,
+            variant=planned.variant,
+            inspect=not row.processes,
+            fingerprint=ledger.needs_fingerprint(row),
+            cold=launcher.is_cold(row.id),
+        )
+        outcome = launcher.run(job, self._settings.timeout)
+        if outcome.bad_input:
+            self._input_errors.append(outcome.reason)
+        ledger.record(row, round_index, outcome)
+        if job.fingerprint and ledger.needs_fingerprint(row):
+            self._save(ledger)
+            checked: Outcome = launcher.run(job.model_copy(update={"task": "check"}), self._settings.timeout)
+            ledger.record_check(row, checked)
+        self._seconds.setdefault(row.id, []).append(time.monotonic() - start)
+
+    def _save(self, ledger: Ledger) -> None:
+        if self._out and len(self._input_errors) < len(self.results.rows):
+            self._out.save(self.results)

@@ -1,0 +1,1 @@
+"""What runs in the worker processes. The server imports this package before torch, so keep it empty."""

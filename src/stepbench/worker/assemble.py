@@ -1,0 +1,106 @@
+"""From a variant to a step. Every command builds its step here, so all speak of the same one."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepbench import workloads
+from stepbench.axes import attention, checkpointing, compile, loss, optimizer, precision, train
+from stepbench.axes.phases import has_backward, has_update
+from stepbench.core.errors import UsageError
+from stepbench.core.model_spec import ModelSpec
+from stepbench.core.results import Variant
+from stepbench.core.settings import Settings
+from stepbench.worker.step import Step
+from stepbench.workloads.structure import repeated_blocks, transformers_models
+from stepbench.workloads.workload import Workload
+
+
+@dataclass
+class Assembly:
+    step: Step
+    variant: Variant  # with what only building could settle filled in
+    observed: dict[str, Any]
+    warnings: list[str]
+
+
+def seed_everything(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed)
+    torch.manual_seed(seed)
+
+
+@contextlib.contextmanager
+def backends(variant: Variant, device: torch.device) -> Iterator[None]:
+    """The variant's process-wide switches. Build and run the step inside them."""
+    precision.require_support(variant["precision"], device)
+    attention.require_support(variant["attention"])
+    with precision.fp32_arithmetic(variant["precision"]), attention.kernel_restriction(variant["attention"]):
+        yield
+
+
+def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.device) -> Assembly:
+    seed_everything(settings.seed)
+    # Cast before adapting: PEFT keeps its adapters in fp32 on purpose.
+    workload = workloads.build(spec, variant, settings, device)
+    variant = {**variant, "attention": variant["attention"] or workload.attention}
+    blocks = repeated_blocks(workload.model)
+
+    model = train.apply(workload.model, variant["train"])
+    model.train()
+    if has_backward(variant["phases"]) and not any(weight.requires_grad for weight in model.parameters()):
+        raise UsageError("the model has no trainable parameters. Try --phases no-grad.")
+    if variant["checkpointing"] == "on":
+        checkpointing.apply(transformers_models(model), blocks)
+    runner = compile.apply(model, blocks, variant["compile"], variant["fullgraph"])
+    updater = _make_optimizer(model, workload, variant, device) if has_update(variant["phases"]) else None
+
+    own_loss = variant["loss"] == "model"
+    step = Step(
+        model=model,
+        runner=runner,
+        batch=workload.batch,
+        loss_fn=workload.loss_fn if own_loss else loss.from_logits(variant["loss"], workload.batch),
+        device=device,
+        phases=variant["phases"],
+        optimizer=updater,
+        scaler=precision.make_scaler(variant["precision"], device),
+        autocast=precision.dtypes(variant["precision"])[1],
+        accumulate=variant["accumulate"],
+        max_grad_norm=None if variant["clip"] == "off" else variant["clip"],
+        cuda_graphs=device.type == "cuda" and compile.asks_for_cuda_graphs(variant["compile"]),
+    )
+    observed: dict[str, Any] = {"model_class": type(workload.model).__name__}
+    if train.is_lora(variant["train"]):
+        observed["lora_targets"] = train.lora_targets(model)
+    if variant["compile"] == "blocks":
+        observed["compiled_blocks"] = len(blocks)
+    return Assembly(step, variant, observed, workload.warnings)
+
+
+def _make_optimizer(
+    model: torch.nn.Module, workload: Workload, variant: Variant, device: torch.device
+) -> torch.optim.Optimizer:
+    """The flags' optimizer, else the function's, else the default. Records the choice in `variant`."""
+    if variant["optimizer"] is None:
+        if workload.make_optimizer:
+            theirs = workload.make_optimizer(model)
+            variant.update(optimizer.describe(theirs, device))
+            return theirs
+        name = optimizer.DEFAULT
+        variant.update(
+            optimizer=name,
+            optimizer_arg=optimizer.hyperparameters(name, {}, optimizer.arguments(name)),
+            optimizer_impl=optimizer.implementations(name, device)[0],
+        )
+    elif workload.make_optimizer:
+        workload.warnings.append("the optimizer flags replace the function's own optimizer.")
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    return optimizer.build(
+        weights, variant["optimizer"], variant["optimizer_arg"], variant["optimizer_impl"], device
+    )

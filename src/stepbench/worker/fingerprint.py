@@ -1,0 +1,162 @@
+"""A fresh step's loss, gradients and update, reduced to what other processes can compare.
+
+It spoils the model. docs/check.md gives the method.
+"""
+
+import contextlib
+import hashlib
+from typing import Any
+
+import numpy as np
+import torch
+
+from stepbench.axes.phases import has_backward
+from stepbench.axes.precision import PRECISIONS
+from stepbench.core.errors import summary
+from stepbench.core.results import Fingerprint
+from stepbench.core.sketch_table import Table, distances, encode
+from stepbench.meters import dropout
+from stepbench.meters.sketch import Noise
+from stepbench.worker.assemble import seed_everything
+from stepbench.worker.step import Step
+from stepbench.workloads.trees import tensors_in
+
+_NOISE_PASSES = 3
+# fp32 kernels differ by much more than one rounding: by the order of long sums, for one.
+_FINEST_ROUNDOFF = 2**-17
+_LOSS_SCALES = [2.0**power for power in range(16, -33, -4)]
+_WAKE_SIZE = 0.02
+_UPDATES = 2  # the second brings in momentum and the other running averages
+# With a small learning rate, the update and the weight decay would vanish in the weights' rounding.
+_LEARNING_RATE_FACTOR = 1000
+
+
+def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
+    noise = Noise(step.device, seed)
+    named = {name: w for name, w in step.model.named_parameters() if w.is_floating_point() or w.is_complex()}
+    weights = list(named.values())
+    trainable = {position: weight for position, weight in enumerate(weights) if weight.requires_grad}
+    inputs = tensors_in(step.batch)
+    result = Fingerprint(
+        names=list(named),
+        sizes=[weight.numel() for weight in weights],
+        trainable=list(trainable),
+        start=encode(noise.sketch(dict(enumerate([*weights, *filter(torch.is_floating_point, inputs)])))),
+        batch_digest=_digest([tensor for tensor in inputs if not tensor.is_floating_point()]),
+        weight_roundoff=max((torch.finfo(weight.dtype).eps / 2 for weight in weights), default=0.0),
+        compute_roundoff=max(PRECISIONS[precision].roundoff, _FINEST_ROUNDOFF),
+    )
+
+    dropout.zero_rates(step.model)
+    # A weight of zeros, such as LoRA's B, makes the gradients behind it zero whether right or wrong.
+    for position, weight in enumerate(weights):
+        if not weight.any():
+            noise.rewrite(weight, f"wake {position}", lambda _, normal: normal * _WAKE_SIZE)
+    _record_passes(result, _Pass(step, trainable, noise, seed), weights, noise)
+    if step.optimizer:
+        try:
+            result.update = encode(_update(step, trainable, noise))
+        except RuntimeError as error:
+            result.update_note = summary(error, 120)
+    return result
+
+
+def _digest(tensors: list[torch.Tensor]) -> str:
+    digest = hashlib.sha256()
+    for tensor in tensors:
+        digest.update(tensor.detach().to_dense().cpu().contiguous().numpy().tobytes())
+    return digest.hexdigest()[:16]
+
+
+class _Pass:
+    """Forward and backward from the same buffers and random state every time."""
+
+    def __init__(self, step: Step, trainable: dict[int, torch.nn.Parameter], noise: Noise, seed: int) -> None:
+        self._step, self._noise, self._seed = step, noise, seed
+        self._trainable = trainable if has_backward(step.phases) else {}
+        self._buffers = [(buffer, buffer.clone()) for buffer in step.model.buffers()]
+        self._scales = _LOSS_SCALES if step.scaler else [1.0]
+        self.mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
+        self.random_draws: str | None = None
+
+    def __call__(self) -> tuple[float, Table]:
+        while True:
+            loss, gradients = self._run(self._scales[0])
+            if np.isfinite(gradients).all() or not np.isfinite(loss) or len(self._scales) == 1:
+                return loss, gradients
+            self._scales = self._scales[1:]
+
+    def _run(self, scale: float) -> tuple[float, Table]:
+        step = self._step
+        for buffer, start in self._buffers:
+            if buffer.shape == start.shape and not torch.equal(buffer, start):
+                buffer.detach().copy_(start)
+        seed_everything(self._seed)
+        before = dropout.random_state(step.device)
+        with self.mode:
+            step.compute_gradients(loss_scale=scale)
+        after = dropout.random_state(step.device)
+        self.random_draws = after if after != before else None
+        assert step.last_loss is not None
+        loss = step.last_loss.item()
+        gradients = self._noise.sketch(
+            {position: weight.grad for position, weight in self._trainable.items()}
+        )
+        step.clear_gradients()
+        return loss, gradients / scale
+
+
+def _record_passes(result: Fingerprint, run: _Pass, weights: list[torch.nn.Parameter], noise: Noise) -> None:
+    """The loss and gradients, and how far they move when the weights move by a rounding error."""
+    passes = [run()]
+    if run.random_draws:
+        run.mode = dropout.NoDropoutCalls()
+        passes = [run()]
+    result.random_draws = run.random_draws
+    size = result.compute_roundoff / 2
+    for index in range(_NOISE_PASSES):
+        for position, weight in enumerate(weights):
+            noise.rewrite(
+                weight, f"shake {index} {position}", lambda w, normal: (normal * size).add_(1).mul_(w)
+            )
+        passes.append(run())
+
+    losses, tables = zip(*passes, strict=True)
+    loss_noise = float(np.sqrt(np.mean(np.diff(losses) ** 2)))
+    if np.isfinite(losses[0]):
+        result.loss, result.loss_noise = losses[0], loss_noise if np.isfinite(loss_noise) else 0.0
+    if len(tables[0]):
+        moves = np.array([distances(tables[index], tables[index + 1]) for index in range(_NOISE_PASSES)])
+        spread = np.nan_to_num(np.sqrt(np.mean(moves**2, axis=0)), nan=0.0, posinf=0.0)
+        result.gradients, result.gradient_noise = (
+            encode(tables[0]),
+            [float(f"{value:.3g}") for value in spread],
+        )
+
+
+def _update(step: Step, trainable: dict[int, torch.nn.Parameter], noise: Noise) -> Table:
+    """What the optimizer does to weights and gradients that are the same in every row.
+
+    The lines hold the norm of the updated weights, then the projections of the change.
+    """
+    assert step.optimizer is not None
+    for group in step.optimizer.param_groups:
+        if group.get("lr") is not None:
+            group["lr"] = group["lr"] * _LEARNING_RATE_FACTOR
+    for position, weight in trainable.items():
+        noise.rewrite(weight, f"weight {position}", lambda _, normal: (normal / 10).bfloat16())
+    before = noise.sketch(trainable)
+    for index in range(_UPDATES):
+        for position, weight in trainable.items():
+            weight.grad = torch.empty_like(weight)
+            # Kept away from zero, where Adam's division magnifies rounding and fp16 underflows.
+            noise.rewrite(
+                weight.grad,
+                f"gradient {index} {position}",
+                lambda _, normal: (normal + normal.sign() / 2).bfloat16(),
+            )
+        step.update(scaled=False)
+        step.clear_gradients()
+    change = noise.sketch(trainable)
+    change[:, 1:] -= before[:, 1:]
+    return change

@@ -1,0 +1,213 @@
+"""Untimed passes over a warm step: memory, energy, the kernels that ran, FLOPs and finiteness."""
+
+import contextlib
+import math
+import statistics
+from collections.abc import Iterator
+
+import torch
+
+from stepbench.axes import attention, compile
+from stepbench.axes.phases import has_backward
+from stepbench.core.errors import UnsupportedError, summary
+from stepbench.core.results import PHASES, Check, Compilation, Memory, Row
+from stepbench.meters import compiler, memory
+from stepbench.meters.clock import synchronize
+from stepbench.meters.flops import FlopCounter
+from stepbench.meters.nvml import Gpu
+from stepbench.meters.trace import Trace, trace_step
+from stepbench.worker.step import Step
+from stepbench.worker.timing import Timed
+from stepbench.workloads.structure import attention_implementation, transformers_models
+from stepbench.workloads.trees import tensors_in
+from stepbench.workloads.workload import count_samples, count_tokens
+
+_ENERGY_MS = 600.0  # several jumps of NVML's energy counter
+_OPEN_ATTENTION = (None, "eager", "sdpa")  # whose operators PyTorch's dispatcher sees
+
+
+def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_process: bool) -> None:
+    """Fill in everything about the row that is not a time."""
+    _count_work(row, step)
+    row.check = _finiteness(step, timed)
+    on_gpu = step.device.type == "cuda"
+    if on_gpu:
+        allocator = memory.CudaMemory(step.device)
+        step(allocator.mark)
+        used = allocator.step
+        row.memory = Memory(
+            reserved_bytes=allocator.reserved, process_bytes=gpu.process_bytes() if gpu else None
+        )
+        row.power_w = _power_w(step, timed, gpu) if gpu else None
+    else:
+        row.memory = Memory(process_bytes=memory.peak_rss_bytes())
+        resident = memory.storage_bytes(_resident(step, own_process), step.device)
+
+    may_hide_kernels = on_gpu and (timed.compiled.graphs > 0 or not own_process)
+    trace = trace_step(step, cpu_memory=not on_gpu, gpu_kernels=may_hide_kernels)
+    if not on_gpu:
+        used = memory.from_allocations(resident, trace.allocations)
+    _record_peaks(row, step, _during_capture(row, step, timed) if trace.launched_cuda_graphs else used)
+    _record_compilation(row, step, timed, trace)
+    saw_sdpa = _count_flops(row, step)
+    _record_attention(row, step, trace, saw_sdpa)
+
+
+def _count_work(row: Row, step: Step) -> None:
+    row.parameters = sum(weight.numel() for weight in step.model.parameters())
+    row.trainable_parameters = sum(weight.numel() for weight in step.trainable)
+    samples = row.variant["batch"] or count_samples(step.batch)
+    tokens = count_tokens(step.batch)
+    if tokens is None and samples and row.variant["seq"] and not row.variant["padding"]:
+        tokens = samples * row.variant["seq"]
+    row.samples_per_step = samples * step.accumulate if samples else None
+    row.tokens_per_step = tokens * step.accumulate if tokens else None
+
+
+def _all_finite(tensors: list[torch.Tensor]) -> bool:
+    # The largest magnitude is NaN or infinite if any entry is, and takes no memory to find.
+    dense = (tensor.detach().to_dense() for tensor in tensors if tensor.numel())
+    largest = [torch.linalg.vector_norm(tensor, math.inf).float().cpu() for tensor in dense]
+    return bool(torch.stack(largest).isfinite().all()) if largest else True
+
+
+def _finiteness(step: Step, timed: Timed) -> Check:
+    if not _all_finite(step.trainable):
+        return Check(verdict="non-finite", reason="the weights became NaN or infinite.")
+    if step.last_loss is not None and not math.isfinite(step.last_loss.item()):
+        return Check(verdict="non-finite", reason="the loss is NaN or infinite.")
+    if timed.process.updates == 0:
+        return Check(verdict="non-finite", reason="the gradients overflow at every loss scale.")
+    if step.phases == "forward+backward" and step.scaler is None:
+        step.compute_gradients()
+        finite = _all_finite([weight.grad for weight in step.trainable if weight.grad is not None])
+        step.clear_gradients()
+        if not finite:
+            return Check(verdict="non-finite", reason="the gradients are NaN or infinite.")
+    return Check(verdict="skipped", reason="there is no other row to compare with.")
+
+
+def _power_w(step: Step, timed: Timed, gpu: Gpu) -> float | None:
+    def work() -> None:
+        for _ in range(math.ceil(_ENERGY_MS / statistics.median(timed.process.step_ms))):
+            step()
+        synchronize(step.device)
+
+    return gpu.mean_power_w(work)
+
+
+def _resident(step: Step, own_process: bool) -> list[torch.Tensor]:
+    known = [
+        *step.model.parameters(),
+        *step.model.buffers(),
+        *step.optimizer_state(),
+        *tensors_in(step.batch),
+    ]
+    return known + memory.all_live_tensors() if own_process else known
+
+
+def _during_capture(row: Row, step: Step, timed: Timed) -> memory.StepMemory | None:
+    """A replay allocates nothing, so the peak is that of the call that captured the graphs."""
+    if not (timed.compiled.graphs and timed.captures):
+        row.warnings.append("the CUDA graphs were captured before the measurement, so the peak is unknown.")
+        return None
+    capture, _ = max(timed.captures, key=lambda call: (call[0].after_forward or 0) - call[0].start)
+    # A loss scaler may have kept the optimizer from making its state until after the capture.
+    state = memory.storage_bytes(step.optimizer_state(), step.device)
+    peaks = {
+        phase: max(call.peaks[phase] + state - then for call, then in timed.captures)
+        for phase in capture.peaks
+    }
+    return memory.StepMemory(capture.start, peaks, capture.after_forward)
+
+
+def _record_peaks(row: Row, step: Step, used: memory.StepMemory | None) -> None:
+    row.memory.by_kind = {
+        "parameters": memory.storage_bytes(step.model.parameters(), step.device),
+        "gradients": None,
+        "optimizer_state": memory.storage_bytes(step.optimizer_state(), step.device)
+        if step.optimizer
+        else None,
+        "activations": max(0, (used.after_forward or 0) - used.start) if used else None,
+    }
+    row.memory.by_phase = {phase: used.peaks.get(phase) if used else None for phase in PHASES}
+    row.memory.peak_bytes = max(used.peaks.values()) if used else None
+
+
+def _record_compilation(row: Row, step: Step, timed: Timed, trace: Trace) -> None:
+    mode, compiled = row.variant["compile"], timed.compiled
+    row.observed["cuda_graphs"] = trace.launched_cuda_graphs
+    if compiled.graphs:
+        row.compilation = Compilation(graphs=compiled.graphs, graph_breaks=compiled.graph_breaks)
+        if compiled.graph_breaks:
+            row.observed["graph_break_reasons"] = compiler.graph_break_reasons()
+    elif mode not in ("off", None):
+        raise UnsupportedError(
+            "torch.compile compiled nothing. Check that the loss function calls the model itself, "
+            "and that TORCHDYNAMO_DISABLE is not set."
+        )
+    if compile.asks_for_cuda_graphs(mode) and not trace.launched_cuda_graphs:
+        why = "TORCH_LOGS=perf_hints shows why" if step.device.type == "cuda" else "they need a GPU"
+        row.warnings.append(f"{mode} ran without CUDA graphs: {why}.")
+    elif compile.asks_for_cuda_graphs(mode) and compiler.cuda_graph_skips():
+        row.warnings.append("only part of the step ran in CUDA graphs: TORCH_LOGS=perf_hints shows why.")
+
+
+@contextlib.contextmanager
+def _countable_attention(step: Step) -> Iterator[None]:
+    """Kernels from outside PyTorch do the same products as SDPA, but unseen."""
+    name = attention_implementation(step.model)
+    switched = transformers_models(step.model) if name not in _OPEN_ATTENTION else []
+    for model in switched:
+        model.set_attn_implementation("sdpa")
+    try:
+        yield
+    finally:
+        for model in switched:
+            model.set_attn_implementation(name)
+
+
+def _count_flops(row: Row, step: Step) -> bool:
+    """One uncompiled micro-batch, which also gives the gradients' size. Returns whether it called SDPA."""
+    counter = FlopCounter()
+    try:
+        with torch.compiler.set_stance("force_eager"), _countable_attention(step), counter:
+            loss = step.forward()
+            if has_backward(step.phases):
+                counter.in_backward = True
+                step.backward(loss)
+                gradients = [weight.grad for weight in step.trainable if weight.grad is not None]
+                row.memory.by_kind["gradients"] = memory.storage_bytes(gradients, step.device)
+    except Exception as error:  # for one, the uncompiled pass may not fit where the compiled one does
+        row.warnings.append(f"FLOPs could not be counted ({summary(error, 120)}).")
+    else:
+        row.flops_per_step = counter.flops * step.accumulate or None
+    finally:
+        step.clear_gradients()
+    return counter.saw_sdpa
+
+
+def _record_attention(row: Row, step: Step, trace: Trace, saw_sdpa: bool) -> None:
+    requested, implementation = row.variant["attention"], attention_implementation(step.model)
+    kernels = trace.sdpa_kernels
+    if implementation not in _OPEN_ATTENTION:
+        kernels = [str(implementation)]
+    elif not kernels and saw_sdpa:
+        kernels = ["math"]  # the compiler takes the math kernel apart, so it leaves no trace
+    elif not kernels and implementation == "eager":
+        kernels = ["eager"]
+    row.observed["attention_kernel"] = "+".join(kernels) or None
+
+    allowed = attention.allowed_kernels(requested)
+    if not kernels and (allowed or (requested == "sdpa" and implementation is None)):
+        raise UnsupportedError(f"--attention {requested} has no effect: the model never calls SDPA.")
+    if allowed and not set(kernels) <= set(allowed):
+        raise UnsupportedError(f"the model chose the {'+'.join(kernels)} kernel itself, despite {requested}.")
+    if "math" in kernels and not allowed:
+        row.warnings.append(
+            "SDPA fell back to its math kernel, which is neither faster nor smaller than eager attention. "
+            "--attention sdpa:flash shows why."
+        )
+    if requested == "eager" and kernels != ["eager"]:
+        by = "the compiler replaced it" if row.compilation else "the model calls SDPA anyway"
+        row.warnings.append(f"eager attention ran as SDPA's {'+'.join(kernels)} kernel: {by}.")

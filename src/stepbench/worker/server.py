@@ -1,0 +1,148 @@
+"""The server: imports once, starts a fresh worker for each job, and leaves no process behind.
+
+It never touches CUDA, which does not survive a fork. It ends when the parent does, however that ends.
+"""
+
+import contextlib
+import ctypes
+import gc
+import importlib
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import time
+import traceback
+from pathlib import Path
+from typing import Any, NoReturn
+
+import psutil
+
+from stepbench.core.protocol import LOG_FILE, START_METHOD
+
+_TASKS = "stepbench.worker.tasks"
+_POLL_S = 0.02
+_PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
+_CUDA_SUCCESS = 0
+
+
+def _prctl(option: int, value: int) -> None:
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
+
+
+def _cuda_driver_started() -> bool:
+    try:
+        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
+    except OSError:
+        return False
+    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS)
+
+
+class Server:
+    def __init__(self, scratch: Path) -> None:
+        self._scratch = scratch
+        # Keep the pipes to the parent apart from the standard streams, which imports and models use.
+        self._requests = os.fdopen(os.dup(0), "rb", buffering=0)
+        self._replies = os.fdopen(os.dup(1), "wb", buffering=0)
+        os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+        os.dup2(2, 1)
+        # macOS's system libraries are not safe to use after a fork.
+        self._forks = sys.platform == "linux" and os.environ.get(START_METHOD) != "spawn"
+
+    def serve(self) -> NoReturn:
+        signal.signal(signal.SIGTERM, lambda number, frame: self._shut_down())
+        _prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
+        _prctl(_PR_SET_CHILD_SUBREAPER, 1)  # orphans of a worker become ours to kill
+        try:
+            for line in self._requests:
+                request = json.loads(line)
+                self._reply(
+                    self._preload(request["modules"]) if "modules" in request else self._run(**request)
+                )
+        except Exception:
+            traceback.print_exc()
+        self._shut_down()
+
+    def _reply(self, message: dict[str, Any]) -> None:
+        self._replies.write(json.dumps(message).encode() + b"\n")
+
+    def _preload(self, modules: list[str]) -> dict[str, Any]:
+        if self._forks:
+            switch = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or torch.cuda.is_available() starts the driver
+            ours = switch not in os.environ
+            os.environ.setdefault(switch, "1")
+            gc.disable()  # imports make millions of objects and no garbage
+            for name in (_TASKS, *modules):
+                with contextlib.suppress(Exception):  # a worker that needs it reports the error
+                    importlib.import_module(name)
+            gc.freeze()
+            gc.enable()
+            if ours:
+                del os.environ[switch]
+            self._forks = not _cuda_driver_started()
+        return {"start_method": "fork" if self._forks else "spawn"}
+
+    def _run(self, folder: str, timeout: float, environment: dict[str, str]) -> dict[str, Any]:
+        deadline = time.monotonic() + timeout
+        worker = os.fork()
+        if worker == 0:
+            self._become_worker(Path(folder), environment)
+        self._reply({"pid": worker})
+        try:
+            while time.monotonic() < deadline:
+                ended, status = os.waitpid(worker, os.WNOHANG)
+                if ended:
+                    return {"exit": os.waitstatus_to_exitcode(status)}
+                if select.select([self._requests], [], [], _POLL_S)[0]:  # only the parent's end is sent now
+                    self._shut_down()
+            return {"exit": None}
+        finally:
+            with contextlib.suppress(OSError):
+                os.killpg(worker, signal.SIGKILL)
+            _kill_descendants()
+
+    def _become_worker(self, folder: Path, environment: dict[str, str]) -> NoReturn:
+        status = 1
+        try:
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            os.setsid()
+            _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+            self._requests.close()
+            self._replies.close()
+            log = os.open(folder / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+            os.dup2(log, 1)
+            os.dup2(log, 2)
+            os.environ.update(environment)
+            with contextlib.suppress(OSError):  # when RAM runs out, this is the process to kill
+                Path("/proc/self/oom_score_adj").write_text("1000")
+            if not self._forks:
+                os.execv(sys.executable, [sys.executable, "-P", "-u", "-m", _TASKS, str(folder)])
+            importlib.import_module(_TASKS).main(folder)
+            status = 0
+        except BaseException:
+            traceback.print_exc()
+        finally:
+            os._exit(status)
+
+    def _shut_down(self) -> NoReturn:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        _kill_descendants()
+        shutil.rmtree(self._scratch, ignore_errors=True)
+        os._exit(0)
+
+
+def _kill_descendants() -> None:
+    """Returns once they are gone, so that their GPU memory is free for the next worker."""
+    while descendants := psutil.Process().children(recursive=True):
+        for process in descendants:
+            with contextlib.suppress(psutil.Error):
+                process.kill()
+        with contextlib.suppress(ChildProcessError):
+            os.wait()
+
+
+if __name__ == "__main__":
+    Server(Path(sys.argv[1])).serve()

@@ -1,0 +1,112 @@
+"""The training step itself."""
+
+import contextlib
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from stepbench.axes.phases import has_backward, has_update
+from stepbench.core.errors import UsageError
+from stepbench.meters.clock import Mark, no_mark
+from stepbench.workloads.trees import tensors_in
+from stepbench.workloads.workload import LossFn
+
+
+@dataclass
+class Step:
+    model: nn.Module
+    runner: nn.Module  # what the loss function is given: the model, or its compiled form
+    batch: Any
+    loss_fn: LossFn
+    device: torch.device
+    phases: str
+    optimizer: torch.optim.Optimizer | None = None
+    scaler: torch.amp.GradScaler | None = None
+    autocast: torch.dtype | None = None
+    accumulate: int = 1
+    max_grad_norm: float | None = None
+    cuda_graphs: bool = False  # asked for; only a trace shows whether they ran
+    last_loss: torch.Tensor | None = field(default=None, init=False)
+    trainable: list[torch.Tensor] = field(init=False)
+
+    def __post_init__(self) -> None:
+        groups = self.optimizer.param_groups if self.optimizer else []
+        weights = [*self.model.parameters(), *(weight for group in groups for weight in group["params"])]
+        self.trainable = [weight for weight in dict.fromkeys(weights) if weight.requires_grad]
+
+    def __call__(self, mark: Mark = no_mark) -> None:
+        self.compute_gradients(mark)
+        if has_update(self.phases):
+            self.update()
+            mark("optimizer")
+        self.clear_gradients()
+
+    def compute_gradients(self, mark: Mark = no_mark, loss_scale: float | None = None) -> None:
+        """Every micro-batch, as far as the phases go. `loss_scale` stands in for the scaler's."""
+        for index in range(self.accumulate):
+            loss = self.forward()
+            mark("forward")
+            if has_backward(self.phases):
+                self.backward(loss, loss_scale)
+                if self.cuda_graphs and index == 0 and self.accumulate > 1:
+                    self._move_gradients_out_of_graphs()
+                mark("backward")
+            # Only the number is kept: the graph or the outputs would hold a copy of the logits.
+            self.last_loss = loss.detach()
+            del loss
+
+    def forward(self) -> torch.Tensor:
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        autocast = (
+            torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
+        )
+        with torch.set_grad_enabled(self.phases != "no-grad"), autocast:
+            loss = self.loss_fn(self.runner, self.batch)
+        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+            hint = " Does the batch have labels?" if loss is None else ""
+            raise UsageError(f"the loss must be a scalar tensor, and loss_fn gave {got}.{hint}")
+        return loss
+
+    def backward(self, loss: torch.Tensor, loss_scale: float | None = None) -> None:
+        if self.accumulate > 1:
+            loss = loss / self.accumulate
+        if loss_scale is not None:
+            loss = loss * loss_scale
+        elif self.scaler:
+            loss = self.scaler.scale(loss)
+        loss.backward()
+
+    def update(self, scaled: bool = True) -> None:
+        assert self.optimizer is not None
+        scaler = self.scaler if scaled else None
+        if self.max_grad_norm is not None:
+            if scaler:
+                scaler.unscale_(self.optimizer)
+            nn.utils.clip_grad_norm_(self.trainable, self.max_grad_norm)
+        if scaler:
+            scaler.step(self.optimizer)
+            scaler.update()
+        else:
+            self.optimizer.step()
+
+    def clear_gradients(self) -> None:
+        for weight in self.trainable:
+            weight.grad = None
+
+    def loss_scale(self) -> float | None:
+        """The scale, where a scaler can skip updates. Reading it synchronises."""
+        active = self.scaler is not None and self.scaler.is_enabled() and has_update(self.phases)
+        return self.scaler.get_scale() if self.scaler and active else None
+
+    def optimizer_state(self) -> list[torch.Tensor]:
+        return tensors_in(list(self.optimizer.state.values())) if self.optimizer else []
+
+    def _move_gradients_out_of_graphs(self) -> None:
+        # They are outputs of the backward graph, which the next micro-batch overwrites.
+        for weight in self.trainable:
+            if weight.grad is not None:
+                weight.grad = weight.grad.clone()

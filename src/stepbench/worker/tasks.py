@@ -1,0 +1,61 @@
+"""The worker's entry: read the job from its folder, do it, and write the outcome there."""
+
+import contextlib
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from pydantic import TypeAdapter
+
+from stepbench.core.files import write_atomically
+from stepbench.core.job import DescribeJob, DoctorJob, Job, Outcome
+from stepbench.core.protocol import JOB_FILE, OUTCOME_FILE
+from stepbench.worker.describe import describe
+from stepbench.worker.doctor import examine
+from stepbench.worker.failures import classify
+from stepbench.worker.row_task import run_row
+
+_JOB: TypeAdapter[Job] = TypeAdapter(Job)
+
+
+def main(folder: Path) -> None:
+    job = _JOB.validate_json((folder / JOB_FILE).read_text(encoding="utf-8"))
+    sys.argv = sys.argv[:1]  # for a user's module that parses arguments
+    warned = _listen_to_warnings()
+    try:
+        for outcome in _outcomes(job):
+            write_atomically(folder / OUTCOME_FILE, outcome.model_dump_json())
+    except BaseException as error:  # sys.exit() in the user's code too
+        with contextlib.suppress(Exception):
+            traceback.print_exc()
+        write_atomically(folder / OUTCOME_FILE, classify(error, warned).model_dump_json())
+
+
+def _outcomes(job: Job) -> Iterator[Outcome]:
+    if isinstance(job, DescribeJob):
+        yield Outcome(facts=describe(job))
+    elif isinstance(job, DoctorJob):
+        yield Outcome(findings=examine())
+    else:
+        yield from run_row(job)
+
+
+def _listen_to_warnings() -> list[str]:
+    warned: list[str] = []
+    show = warnings.showwarning
+
+    def note(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+        warned.append(str(message))
+        show(message, *args, **kwargs)
+
+    warnings.showwarning = note  # type: ignore[assignment]
+    return warned
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
+    os._exit(0)  # a thread that the user's code started must not keep the process alive

@@ -1,0 +1,155 @@
+"""Warming a step up and timing it."""
+
+import math
+import os
+from dataclasses import dataclass, field
+
+from stepbench.core.errors import StepbenchError
+from stepbench.core.results import Process
+from stepbench.meters import compiler
+from stepbench.meters.clock import StepClock, latency_ms, no_mark
+from stepbench.meters.cpu_load import CpuLoad, usable_cores
+from stepbench.meters.memory import CudaMemory, StepMemory, storage_bytes
+from stepbench.meters.nvml import POWER_CAP, Gpu
+from stepbench.worker.step import Step
+
+# How long the timed steps take. Processes differ more than steps do, so time is better spent on rounds.
+_TIMED_MS = {"cuda": 400.0, "cpu": 1000.0}
+_FEWEST_STEPS, _FEWEST_SLOW_STEPS, _MOST_STEPS = 5, 3, 200
+_SLOW_STEP_MS = 1000.0
+
+_LEAST_WARMUP_MS, _MOST_WARMUP_MS = 100.0, 2000.0
+_STILL_FALLING = 0.9
+_CALLS_TO_REPLAY = 2  # after compiling: one call captures the CUDA graphs, the next replays them
+_MOST_UNSTEADY_CALLS = 70
+_MOST_WINDOWS = 4
+
+
+@dataclass
+class Timed:
+    process: Process
+    warnings: list[str]
+    compiled: compiler.Activity
+    # GPU memory in the warm-up calls that may have captured CUDA graphs, with the optimizer's state then.
+    captures: list[tuple[StepMemory, int]] = field(default_factory=list)
+
+
+@dataclass
+class _Window:
+    times: dict[str, list[float]]
+    recompiled: bool
+    skipped_updates: int
+    other_cores: float
+    throttle: list[str] | None
+    clock_mhz: int | None
+
+
+def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None, own_process: bool) -> Timed:
+    before = compiler.activity()
+    latencies, captures = _warm_up(step, warmup)
+    if own_process and compiler.activity() != before:
+        compiler.stop_helpers()
+
+    count = steps or _step_count(step, latencies)
+    for attempt in range(1, _MOST_WINDOWS + 1):
+        window = _time_window(step, count, gpu)
+        if not (window.recompiled or window.skipped_updates) or attempt == _MOST_WINDOWS:
+            break
+        latencies += window.times["step"]  # void as samples, so they were warm-up after all
+    if window.recompiled:
+        raise StepbenchError(
+            "the step keeps recompiling, so it has no steady time. TORCH_LOGS=recompiles shows the cause."
+        )
+
+    process = Process(
+        pid=os.getpid(),
+        warmup_ms=[round(latency, 3) for latency in latencies],
+        updates=count - window.skipped_updates if step.optimizer else None,
+        other_cpu_cores=window.other_cores,
+        gpu_clock_mhz=window.clock_mhz,
+        gpu_throttle=window.throttle,
+        **{f"{name}_ms": samples for name, samples in window.times.items()},  # type: ignore[arg-type]
+    )
+    warnings = _disturbances(window, gpu)
+    if warmup is not None and len(latencies) > warmup:
+        warnings.append(
+            f"warm-up went beyond --warmup {warmup}, until compiling and loss scaling had settled."
+        )
+    return Timed(process, warnings, compiler.activity().since(before), captures)
+
+
+def _warm_up(step: Step, count: int | None) -> tuple[list[float], list[tuple[StepMemory, int]]]:
+    latencies: list[float] = []
+    captures: list[tuple[StepMemory, int]] = []
+    owed = 0  # calls that must still follow the last compilation or skipped update
+    steady_from = 1
+    while owed or not (len(latencies) >= count if count is not None else _settled(latencies[steady_from:])):
+        activity, scale = compiler.activity(), step.loss_scale()
+        memory = CudaMemory(step.device) if step.device.type == "cuda" else None
+        state_bytes = storage_bytes(step.optimizer_state(), step.device) if memory else 0
+        mark = memory.mark if memory else no_mark
+        latencies.append(latency_ms(lambda: step(mark), step.device))  # noqa: B023
+
+        owed = max(0, owed - 1)
+        if compiler.activity() != activity:
+            owed, steady_from = (_CALLS_TO_REPLAY if memory else 0), len(latencies)
+            captures.clear()
+        elif memory:
+            captures.append((memory.step, state_bytes))
+        if _skipped_updates(step, scale):
+            owed, steady_from = max(owed, 1), len(latencies) + 1
+        if steady_from > _MOST_UNSTEADY_CALLS:
+            break
+    return latencies, captures
+
+
+def _settled(steady: list[float]) -> bool:
+    if sum(steady) >= _MOST_WARMUP_MS:
+        return True
+    if len(steady) < 2 or steady[-1] < _STILL_FALLING * steady[-2]:
+        return False
+    return sum(steady) >= _LEAST_WARMUP_MS or len(steady) >= 20
+
+
+def _step_count(step: Step, latencies: list[float]) -> int:
+    if not latencies:
+        return _FEWEST_STEPS
+    latency = min(latencies[-2:])
+    fewest = _FEWEST_SLOW_STEPS if latency >= _SLOW_STEP_MS else _FEWEST_STEPS
+    return max(fewest, min(_MOST_STEPS, math.ceil(_TIMED_MS[step.device.type] / latency)))
+
+
+def _skipped_updates(step: Step, scale_before: float | None) -> int:
+    """A scaler lowers its scale once for each update that it skips."""
+    scale = step.loss_scale()
+    if step.scaler is None or scale is None or scale_before is None or scale >= scale_before:
+        return 0
+    return round(math.log(scale / scale_before, step.scaler.get_backoff_factor())) if scale > 0 else 1
+
+
+def _time_window(step: Step, count: int, gpu: Gpu | None) -> _Window:
+    activity, scale = compiler.activity(), step.loss_scale()
+    clock, load = StepClock(step.device), CpuLoad()
+    clock.run(step, count)
+    # Asked after the last timestamp is queued but before the GPU goes idle.
+    throttle, clock_mhz = (gpu.throttle(), gpu.clock_mhz()) if gpu else (None, None)
+    times = clock.read()
+    skipped = count if scale == 0 else min(count, _skipped_updates(step, scale))
+    return _Window(times, compiler.activity() != activity, skipped, load.other_cores(), throttle, clock_mhz)
+
+
+def _disturbances(window: _Window, gpu: Gpu | None) -> list[str]:
+    warnings = []
+    if window.skipped_updates:
+        warnings.append(
+            "the loss scaler kept skipping updates, so the optimizer's time is too low. Try bf16-mixed."
+        )
+    if slowed_by := [reason for reason in window.throttle or () if reason != POWER_CAP]:
+        warnings.append(
+            f"the GPU was throttled ({', '.join(slowed_by)}). Check its cooling and power supply."
+        )
+    if gpu and gpu.other_processes():
+        warnings.append("another process was using the GPU. Stop it, or choose a free one with --device.")
+    if window.other_cores >= max(0.5, len(usable_cores()) / 4):
+        warnings.append("other processes were loading the CPU, which disturbs times. Use a quieter machine.")
+    return warnings

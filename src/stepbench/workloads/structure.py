@@ -1,0 +1,46 @@
+"""What a model is made of, found from its structure and never from its name."""
+
+import sys
+from collections import Counter
+from typing import Any
+
+from torch import nn
+
+
+def repeated_blocks(model: nn.Module) -> list[nn.Module]:
+    """The outermost modules that a container holds several of, such as a transformer's layers."""
+    children = list(model.children())
+    repeated: set[type] = set()
+    if isinstance(model, nn.ModuleList | nn.Sequential | nn.ModuleDict):
+        counts = Counter(type(child) for child in children if _is_block(child))
+        repeated = {kind for kind, count in counts.items() if count > 1}
+        if isinstance(model, nn.ModuleList) and len(children) == 1:  # a model cut down to one layer
+            repeated = set(counts)
+    return [
+        block
+        for child in children
+        for block in ([child] if type(child) in repeated and _is_block(child) else repeated_blocks(child))
+    ]
+
+
+def _is_block(module: nn.Module) -> bool:
+    if isinstance(module, nn.ModuleList | nn.ModuleDict) or next(module.parameters(), None) is None:
+        return False
+    single_layer = type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
+    return not single_layer
+
+
+def transformers_models(model: nn.Module) -> list[Any]:
+    """The outermost transformers models within `model`."""
+    # If the module was never imported, there is none to find.
+    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
+    if base is None:
+        return []
+    if isinstance(model, base):
+        return [model]
+    return [found for child in model.children() for found in transformers_models(child)]
+
+
+def attention_implementation(model: nn.Module) -> str | None:
+    names = {found.config._attn_implementation for found in transformers_models(model)}
+    return "+".join(sorted(names)) or None

@@ -1,0 +1,46 @@
+"""Tensors inside nested batches and optimizer state."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, MutableMapping
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map
+
+
+def map_tensors(change: Callable[[torch.Tensor], torch.Tensor], tree: Any) -> Any:
+    """Like a pytree map, but it also enters dataclasses and mappings such as a tokenizer's output."""
+
+    def visit(leaf: Any) -> Any:
+        if isinstance(leaf, torch.Tensor):
+            return change(leaf)
+        if isinstance(leaf, MutableMapping):
+            leaf = copy.copy(leaf)
+            leaf.update({key: map_tensors(change, value) for key, value in leaf.items()})
+        elif dataclasses.is_dataclass(leaf) and not isinstance(leaf, type):
+            leaf = copy.copy(leaf)
+            for entry in dataclasses.fields(leaf):
+                object.__setattr__(leaf, entry.name, map_tensors(change, getattr(leaf, entry.name)))
+        return leaf
+
+    return tree_map(visit, tree)
+
+
+def tensors_in(tree: Any) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, tree)
+    return found
+
+
+def move(tree: Any, device: torch.device, float_dtype: torch.dtype | None = None) -> Any:
+    def move_one(tensor: torch.Tensor) -> torch.Tensor:
+        dtype = float_dtype if tensor.is_floating_point() else None
+        return tensor.detach().to(device=device, dtype=dtype).requires_grad_(tensor.requires_grad)
+
+    return map_tensors(move_one, tree)

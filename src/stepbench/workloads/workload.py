@@ -1,0 +1,42 @@
+"""A model with what it takes to train it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import nn
+
+from stepbench.workloads.trees import tensors_in
+
+LossFn = Callable[[Any, Any], torch.Tensor]
+
+
+def model_loss(model: Any, batch: Any) -> torch.Tensor:
+    loss: torch.Tensor = model(**batch).loss
+    return loss
+
+
+@dataclass
+class Workload:
+    model: nn.Module
+    batch: Any
+    loss_fn: LossFn = model_loss
+    make_optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None = None
+    attention: str | None = None  # transformers' implementation, where the model is one of its own
+    warnings: list[str] = field(default_factory=list)
+
+
+def count_samples(batch: Any) -> int | None:
+    """The leading size of the batch's first tensor."""
+    return next((len(tensor) for tensor in tensors_in(batch) if tensor.ndim), None)
+
+
+def count_tokens(batch: Any) -> int | None:
+    """The tokens that are not padding, in a batch that uses transformers' names."""
+    if not isinstance(batch, Mapping) or not isinstance(batch.get("input_ids"), torch.Tensor):
+        return None
+    ids, mask = batch["input_ids"], batch.get("attention_mask")
+    if isinstance(mask, torch.Tensor) and mask.shape == ids.shape:
+        return int(mask.count_nonzero())
+    return int(ids.numel())
