@@ -53,13 +53,13 @@ def simulate(rng, drift, slowdown=0.0, noise=NOISE):
     """One comparison of two rows. Returns its verdict and the rounds that it took."""
     rule, load = Rule(), drift(rng)
     rows = [Row(id=name, model="simulated", variant={}) for name in "AB"]
-    for round_index in itertools.count():
-        due = schedule.due(rows, rule, round_index)
-        if not due:
-            return rule.speedup(log_ratios(*rows)).verdict, round_index
+    round_index = 0
+    while due := schedule.due(rows, rule, round_index):
         for row in schedule.in_order(due, round_index):
             step = math.exp(next(load) + rng.gauss(0, noise)) * (1 + slowdown * (row is rows[1]))
             row.processes.append(Process(round=round_index, step_ms=[step]))
+        round_index += 1
+    return rule.speedup(log_ratios(*rows)).verdict, round_index
 
 
 def simulations(count):

@@ -5,6 +5,7 @@ It spoils the model. docs/check.md gives the method.
 
 import contextlib
 import hashlib
+import itertools
 from typing import Any
 
 import numpy as np
@@ -21,7 +22,9 @@ from stepbench.worker.assemble import seed_everything
 from stepbench.worker.step import Step
 from stepbench.workloads.trees import tensors_in
 
-_NOISE_PASSES = 3
+# One pass each. Scaling the loss by other than a power of two rounds the backward pass afresh. That
+# shows errors which moving the weights does not, such as a long sum that stalls in 16 bits.
+_NOISE_SCALES = (0.6875, 0.9375, 0.5625)
 # fp32 kernels differ by much more than one rounding: by the order of long sums, for one.
 _FINEST_ROUNDOFF = 2**-17
 _LOSS_SCALES = [2.0**power for power in range(16, -33, -4)]
@@ -79,9 +82,9 @@ class _Pass:
         self.mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.random_draws: str | None = None
 
-    def __call__(self) -> tuple[float, Table]:
+    def __call__(self, factor: float = 1.0) -> tuple[float, Table]:
         while True:
-            loss, gradients = self._run(self._scales[0])
+            loss, gradients = self._run(self._scales[0] * factor)
             if np.isfinite(gradients).all() or not np.isfinite(loss) or len(self._scales) == 1:
                 return loss, gradients
             self._scales = self._scales[1:]
@@ -114,19 +117,19 @@ def _record_passes(result: Fingerprint, run: _Pass, weights: list[torch.nn.Param
         passes = [run()]
     result.random_draws = run.random_draws
     size = result.compute_roundoff / 2
-    for index in range(_NOISE_PASSES):
+    for index, factor in enumerate(_NOISE_SCALES):
         for position, weight in enumerate(weights):
             noise.rewrite(
                 weight, f"shake {index} {position}", lambda w, normal: (normal * size).add_(1).mul_(w)
             )
-        passes.append(run())
+        passes.append(run(factor))
 
     losses, tables = zip(*passes, strict=True)
     loss_noise = float(np.sqrt(np.mean(np.diff(losses) ** 2)))
     if np.isfinite(losses[0]):
         result.loss, result.loss_noise = losses[0], loss_noise if np.isfinite(loss_noise) else 0.0
     if len(tables[0]):
-        moves = np.array([distances(tables[index], tables[index + 1]) for index in range(_NOISE_PASSES)])
+        moves = np.array(list(itertools.starmap(distances, itertools.pairwise(tables))))
         spread = np.nan_to_num(np.sqrt(np.mean(moves**2, axis=0)), nan=0.0, posinf=0.0)
         result.gradients, result.gradient_noise = (
             encode(tables[0]),

@@ -205,7 +205,7 @@ def _record_attention(row: Row, step: Step, trace: Trace, saw_sdpa: bool) -> Non
         raise UnsupportedError(f"the model chose the {'+'.join(kernels)} kernel itself, despite {requested}.")
     if "math" in kernels and not allowed:
         row.warnings.append(
-            "SDPA fell back to its math kernel, which is neither faster nor smaller than eager attention. "
+            "SDPA fell back to its math kernel, which builds the whole attention matrix. "
             "--attention sdpa:flash shows why."
         )
     if requested == "eager" and kernels != ["eager"]:

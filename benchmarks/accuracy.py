@@ -1,0 +1,111 @@
+"""stepbench's figures against plain PyTorch loops, on an H100.
+
+Peak memory is held to h100-steps.jsonl, which plain loops measured with torch 2.11 and transformers 5.17.
+Step time is held to plain_loop.py, run in turn with stepbench, each in a fresh process.
+
+python benchmarks/accuracy.py [--rounds N] [--launch-bound-rounds N] [LINE...]
+"""
+
+import argparse
+import concurrent.futures
+import json
+import math
+import multiprocessing
+import os
+import statistics
+import sys
+import tempfile
+from pathlib import Path
+
+from common import Bench
+
+from stepbench.core.presets import PRESETS
+
+LAUNCH_BOUND_BELOW = 0.9  # share of the step that the GPU is busy
+
+
+def options(case):
+    train = "all"
+    if "lora" in case:
+        train = f"lora:{case['lora']}:q_proj+v_proj"
+    if "train_only" in case:
+        train = "only:" + "+".join(case["train_only"])
+    same_names = {key: case[key] for key in ("batch", "seq", "precision", "attention", "optimizer")}
+    return {
+        **same_names,
+        "optimizer_impl": case["impl"],
+        "checkpointing": case.get("checkpointing"),
+        "train": train,
+    }
+
+
+def plain(case, with_busy_share):
+    import plain_loop
+
+    steps = max(5, math.ceil(600 / case["step_ms"]))
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        return pool.submit(plain_loop.step_ms, case, steps, with_busy_share).result()
+
+
+def compare(bench, case, folder, args):
+    """One line of the table, and whether it meets the targets."""
+    model = case["model"]
+    if model not in PRESETS:
+        model = folder / f"{model}.json"
+        model.write_text(json.dumps(case["config"]))
+
+    def ours():
+        return bench.run_grid(model, rounds=1, **options(case)).rows[0]
+
+    chosen = [str(value) for key, value in options(case).items() if key in ("precision", "attention")]
+    extras = [case["impl"]] * (case["impl"] != "fused") + ["checkpointing"] * bool(case.get("checkpointing"))
+    extras += [options(case)["train"]] * (options(case)["train"] != "all")
+    name = f"| {case['model']} {case['batch']}×{case['seq']} {' '.join(chosen + extras)}"
+    row = ours()
+    if "ok" not in (row.status, case["status"]) or row.status != case["status"]:
+        return f"{name} | {row.status} | expected {case['status']} | | | | |", row.status == case["status"]
+
+    first, busy = plain(case, with_busy_share=True)
+    launch_bound = busy < LAUNCH_BOUND_BELOW
+    measured, yardstick = [row.step_ms.median], [first]
+    for index in range(1, args.launch_bound_rounds if launch_bound else args.rounds):
+        turns = [
+            lambda: measured.append(ours().step_ms.median),
+            lambda: yardstick.append(plain(case, False)[0]),
+        ]
+        for turn in reversed(turns) if index % 2 else turns:
+            turn()
+    print(f"  stepbench {measured}, plain {yardstick}", file=sys.stderr)
+    step, loop = statistics.median(measured), statistics.median(yardstick)
+    memory_error, time_error = row.memory.peak_bytes / case["peak_allocated_bytes"] - 1, step / loop - 1
+    line = (
+        f"{name} | {row.memory.peak_bytes / 1e9:.2f} | {memory_error:+.2%} "
+        f"| {busy:.0%} | {step:.1f} | {loop:.1f} | {time_error:+.1%} |"
+    )
+    close = abs(memory_error) <= 0.01 and abs(time_error) <= (0.05 if launch_bound else 0.02)
+    return line, close and row.parameters == case["parameters"]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("lines", nargs="*", type=int, help="lines of h100-steps.jsonl (default: all)")
+    parser.add_argument("--rounds", type=int, default=1)
+    parser.add_argument("--launch-bound-rounds", type=int, default=5)
+    args = parser.parse_args()
+    cases = [
+        json.loads(line) for line in Path(__file__).with_name("h100-steps.jsonl").read_text().splitlines()
+    ]
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # this process forks, so it must not start CUDA
+
+    print("| step | peak GB | off by | GPU busy | stepbench ms | plain ms | off by |\n" + "|---" * 7 + "|")
+    missed = 0
+    with Bench() as bench, tempfile.TemporaryDirectory() as folder:
+        for case in [cases[line - 1] for line in args.lines] or cases:
+            line, met = compare(bench, case, Path(folder), args)
+            print(line + ("" if met else " MISSED"), flush=True)
+            missed += not met
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

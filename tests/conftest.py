@@ -1,0 +1,44 @@
+import os
+import shutil
+import subprocess
+
+import pytest
+from hypothesis import settings
+
+from stepbench.study.launcher import Launcher
+from stepbench.study.progress import Listener
+from stepbench.study.request import make_request
+from stepbench.study.runner import Study
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    needing = [item for item in items if item.get_closest_marker("gpu")]
+    if needing and not _has_gpu():
+        for item in needing:
+            item.add_marker(pytest.mark.skip(reason="needs an NVIDIA GPU"))
+
+
+def _has_gpu():
+    if os.environ.get("CUDA_VISIBLE_DEVICES") == "" or not shutil.which("nvidia-smi"):
+        return False
+    return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
+
+
+@pytest.fixture(scope="session")
+def launcher():
+    with Launcher() as shared:
+        yield shared
+
+
+@pytest.fixture(scope="session")
+def run(launcher):
+    """`stepbench.run` with real workers, but one server for all tests and as few steps as will do."""
+
+    def run_grid(*models, listener=None, **options):
+        options = {"device": "cpu", "rounds": 1, "warmup": 1, "steps": 2, **options}
+        return Study(make_request(models, options), listener or Listener()).run(launcher)
+
+    return run_grid

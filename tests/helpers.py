@@ -1,0 +1,66 @@
+import io
+import random
+from pathlib import Path
+
+from rich.console import Console
+
+from stepbench.axes import AXES, row_id
+from stepbench.core.job import Outcome
+from stepbench.core.model_spec import ModelSpec
+from stepbench.core.results import Check, Memory, Process, Results, Row
+from stepbench.report.terminal import print_results
+from stepbench.study.grid import Planned
+from stepbench.study.ledger import Ledger
+
+ROOT = Path(__file__).parents[1]
+
+
+def user(function):
+    return f"{ROOT / 'tests' / 'user_models.py'}:{function}"
+
+
+def verdicts(results):
+    return [row.check.verdict for row in results.rows]
+
+
+def variant(**values):
+    return {**{name: axis.default for name, axis in AXES.items()}, **values}
+
+
+def simulate(cases, rounds=None, noise=0.001, model="model"):
+    """Results from the real ledger and scheduler, for (variant, step ms or a status, peak bytes) cases."""
+    rng, results = random.Random(0), Results(command="run", rows=[])
+    spec = ModelSpec(model, "preset", model)
+    known = {row_id(model, variant(**values)): (variant(**values), *rest) for values, *rest in cases}
+    ledger = Ledger(results, [Planned(key, spec, case[0]) for key, case in known.items()], rounds, None)
+    round_index = 0
+    while rows := ledger.waiting(round_index):
+        for row in rows:
+            values, step, peak = known[row.id]
+            outcome = Outcome(status=step, reason="planted") if isinstance(step, str) else Outcome()
+            if outcome.status == "ok":
+                time = step * (1 + rng.gauss(0, noise))
+                phases = {
+                    "forward_ms": [time * 0.3],
+                    "backward_ms": [time * 0.6],
+                    "optimizer_ms": [time * 0.1],
+                }
+                outcome.row = Row(
+                    id=row.id,
+                    model=model,
+                    variant=values,
+                    processes=[Process(step_ms=[time], **phases)],
+                    memory=Memory(peak_bytes=peak),
+                    check=Check(verdict="match"),
+                    tokens_per_step=1000 * values["accumulate"],
+                    observed={"attention_kernel": "efficient"},
+                )
+            ledger.record(row, round_index, outcome)
+        round_index += 1
+    return results
+
+
+def rendered(results):
+    output = io.StringIO()
+    print_results(results, Console(file=output, width=80))
+    return output.getvalue()

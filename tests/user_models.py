@@ -1,0 +1,151 @@
+"""Models as users write them, some with faults planted. Workers import this file by its path."""
+
+import dataclasses
+import functools
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import torch
+from torch import nn
+from torch.nn import functional
+
+
+def mean_square(model, inputs):
+    return model(inputs).float().square().mean()
+
+
+class Block(nn.Module):
+    def __init__(self, width, dropout):
+        super().__init__()
+        self.qkv, self.out, self.dropout = nn.Linear(width, 3 * width), nn.Linear(width, width), dropout
+
+    def forward(self, x):
+        heads = (part.unflatten(-1, (2, -1)).transpose(1, 2) for part in self.qkv(x).chunk(3, -1))
+        mixed = functional.scaled_dot_product_attention(*heads).transpose(1, 2).flatten(2)
+        # A rate in the code, which no attribute reveals.
+        return x + self.out(functional.dropout(mixed, 0.3, self.training) if self.dropout else mixed)
+
+
+def attention(batch=2, seq=16, width=32, dropout=False, gradient_fault=0.0, loss_fault=0.0):
+    model = nn.Sequential(Block(width, dropout), Block(width, dropout))
+    if gradient_fault:
+        model[0].out.weight.register_hook(lambda gradient: gradient * (1 + gradient_fault))
+    return model, torch.randn(batch, seq, width), lambda model, x: mean_square(model, x) + loss_fault
+
+
+def linear(batch=8, width=64):
+    return nn.Linear(width, width, bias=False), torch.randn(batch, width), mean_square
+
+
+def with_optimizer(weight_decay=0.01, fused=False):
+    def make(parameters):
+        return torch.optim.AdamW(parameters, lr=1e-4, weight_decay=weight_decay, fused=fused)
+
+    return *linear(), make
+
+
+def noisy(draws=1):
+    def loss_fn(model, x):
+        return mean_square(model, x + [torch.randn_like(x) for _ in range(draws)][-1])
+
+    return *linear()[:2], loss_fn
+
+
+_cached_linear = functools.cache(linear)
+
+
+def cached(twin=0):
+    return _cached_linear()
+
+
+@dataclasses.dataclass
+class Inputs:
+    features: dict
+    scale: float
+
+
+def nested(batch, device):
+    inputs = Inputs({"x": [torch.randn(batch, 4, device=device)]}, 2.0)
+    return (
+        nn.Linear(4, 4),
+        inputs,
+        lambda model, given: mean_square(model, given.features["x"][0] * given.scale),
+    )
+
+
+class Sleep(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, forward_s, backward_s):
+        ctx.backward_s = backward_s
+        time.sleep(forward_s)
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        time.sleep(ctx.backward_s)
+        return gradient, None, None
+
+
+def sleepy(forward_ms=0, backward_ms=0):
+    return *linear()[:2], lambda model, x: Sleep.apply(
+        mean_square(model, x), forward_ms / 1000, backward_ms / 1000
+    )
+
+
+def overflowing(size=1e3):
+    return *linear()[:2], lambda model, x: model(x).float().sum() * size
+
+
+def troubled(trouble="none", note=""):
+    """`note` is a file through which a test and its workers tell each other things."""
+    if trouble == "raise":
+        raise KeyError("planted")
+    if trouble == "memory":
+        torch.empty(2**60, dtype=torch.uint8)
+    if trouble in ("SIGKILL", "SIGSEGV"):
+        os.kill(os.getpid(), getattr(signal, trouble))
+    if trouble == "exit":
+        os._exit(0)
+    if trouble == "sys.exit":
+        sys.exit(3)
+    if trouble == "server":
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(60)
+    if trouble == "noise":
+        os.write(1, b'\xff\xfe{"exit": 1}\n\x1b[2J' * 20_000)
+        print("to stderr", sys.stdin.read(), file=sys.stderr)
+    if trouble == "secret":
+        print("token hf_" + "a" * 34)
+        raise ValueError("token hf_" + "a" * 34)
+    if trouble == "second-process":
+        first = Path(note).read_text() if Path(note).exists() else str(os.getpid())
+        Path(note).write_text(first)
+        assert first == str(os.getpid())
+    if trouble == "hang" and not Path(f"{note}.release").exists():
+        stray = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        Path(f"{note}.tmp").write_text(f"{os.getpid()} {stray.pid} {os.getppid()}")
+        Path(f"{note}.tmp").rename(note)
+        time.sleep(600)
+    return linear()
+
+
+def gpu_work(size=4096, grow_gb=0):
+    model = nn.Sequential(*(nn.Linear(size, size, bias=False) for _ in range(4)))
+    model.ballast = torch.empty(int(grow_gb * 1e9), dtype=torch.uint8, device="cuda")
+    return model, torch.randn(4 * size, size), mean_square
+
+
+def vector_loss():
+    return *linear()[:2], lambda model, x: model(x)
+
+
+def just_a_model():
+    return nn.Linear(2, 2)
+
+
+def needs_argument(depth):
+    return linear()
