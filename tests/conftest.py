@@ -39,6 +39,8 @@ def run(launcher):
 
     def run_grid(*models, listener=None, **options):
         options = {"device": "cpu", "rounds": 1, "warmup": 1, "steps": 2, **options}
-        return Study(make_request(models, options), listener or Listener()).run(launcher)
+        return Study(make_request(models, options), Listener() if listener is None else listener).run(
+            launcher
+        )
 
     return run_grid

@@ -149,3 +149,17 @@ def just_a_model():
 
 def needs_argument(depth):
     return linear()
+
+
+class Breaking(nn.Linear):
+    def forward(self, x):
+        torch._dynamo.graph_break()
+        return super().forward(x)
+
+
+def breaking():
+    return Breaking(4, 4), torch.randn(2, 4), mean_square
+
+
+def bypassing():
+    return *linear()[:2], lambda model, x: (x @ model.weight).sum()

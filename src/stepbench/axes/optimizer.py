@@ -21,13 +21,14 @@ DEFAULT = "adamw"
 # Small, so that hundreds of steps on one batch leave the weights in an ordinary range.
 _LEARNING_RATE = 1e-5
 _IMPL_SWITCHES = ("fused", "foreach")
-_NAMES = frozenset({"optimizer", "optimizer_arg", "optimizer_impl"})
+# A planned row's values where the user's function may bring the optimizer.
+UNSET: dict[str, Any] = {"optimizer": None, "optimizer_arg": {}, "optimizer_impl": None}
 
 
 def _resolve_name(value: str | None, variant: Variant, context: Context) -> str | None:
     if not has_update(variant["phases"]):
         return None
-    if context.model.is_function and not context.given & _NAMES:
+    if context.model.is_function and context.given.isdisjoint(UNSET):
         return None  # the function may bring its own, which only the worker finds out
     return value or DEFAULT
 

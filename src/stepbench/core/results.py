@@ -73,6 +73,8 @@ class Difference(Record):
     tensor: str | None = None
     typical_tolerance: float | None = None
     """The median over tensors: about the smallest fault that the check would have seen."""
+    norm_tolerance: float | None = None
+    """The same for a fault in the norm of a large tensor."""
 
 
 class Check(Record):
@@ -132,6 +134,7 @@ class Fingerprint(Record):
     loss_noise: float | None = None
     gradients: str | None = None
     gradient_noise: list[float] | None = None
+    norm_noise: list[float] | None = None
     update: str | None = None
     update_note: str | None = None
     """Why there is no update."""

@@ -13,14 +13,13 @@ import torch
 class StepMemory:
     """The bytes that were live during one step."""
 
-    start: int
     peaks: dict[str, int] = field(default_factory=dict)
-    after_forward: int | None = None  # at the end of the first forward pass
+    activations: int | None = None  # what the first forward pass left for the backward pass
 
-    def end_phase(self, phase: str, peak: int, live: int) -> None:
+    def end_phase(self, phase: str, start: int, peak: int, end: int) -> None:
         self.peaks[phase] = max(peak, self.peaks.get(phase, 0))
-        if self.after_forward is None:
-            self.after_forward = live
+        if self.activations is None:
+            self.activations = max(0, end - start)
 
 
 class CudaMemory:
@@ -29,25 +28,31 @@ class CudaMemory:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         torch.cuda.reset_peak_memory_stats(device)
-        self.step = StepMemory(torch.cuda.memory_allocated(device))
+        self._live = torch.cuda.memory_allocated(device)
+        self.step = StepMemory()
         self.reserved = 0
 
-    def mark(self, phase: str) -> None:
+    def read(self) -> tuple[int, int, int]:
+        """The live bytes at the previous reading, at their peak since, and now."""
         stats = torch.cuda.memory_stats_as_nested_dict(self._device)
-        allocated = stats["allocated_bytes"]["all"]
-        self.step.end_phase(phase, allocated["peak"], allocated["current"])
-        self.reserved = max(self.reserved, stats["reserved_bytes"]["all"]["peak"])
         torch.cuda.reset_peak_memory_stats(self._device)
+        self.reserved = max(self.reserved, stats["reserved_bytes"]["all"]["peak"])
+        allocated = stats["allocated_bytes"]["all"]
+        start, self._live = self._live, allocated["current"]
+        return start, allocated["peak"], self._live
+
+    def mark(self, phase: str) -> None:
+        self.step.end_phase(phase, *self.read())
 
 
 def from_allocations(start: int, events: Iterable[int | str]) -> StepMemory:
     """Replay a step's allocations and frees, in bytes, between the names of the phases that end."""
-    memory = StepMemory(start)
+    memory = StepMemory()
     live = peak = start
     for event in events:
         if isinstance(event, str):
-            memory.end_phase(event, peak, live)
-            peak = live
+            memory.end_phase(event, start, peak, live)
+            start = peak = live
         else:
             live += event
             peak = max(peak, live)

@@ -3,6 +3,7 @@
 The profiler sees into compiled code and CUDA graphs, which a dispatch mode does not.
 """
 
+import os
 from dataclasses import dataclass
 
 from torch.autograd.profiler import profile, record_function
@@ -11,6 +12,7 @@ from stepbench.meters.clock import MarkedStep
 
 _MARK = "stepbench::end_of_"
 _ALLOCATION = "[memory]"
+_SILENT = "6"  # or the profiler logs each start and stop to stderr
 
 # Operators, then the GPU kernels behind them: a graph's replay calls no operator.
 _ATTENTION_SIGNS = {
@@ -44,6 +46,7 @@ def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool) -> Trac
         with record_function(_MARK + phase):
             pass
 
+    os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
     with profile(
         profile_memory=cpu_memory, use_device="cuda" if gpu_kernels else None, use_kineto=True
     ) as run:

@@ -102,6 +102,7 @@ def _many_groups(compared: Sequence[Sequence[Row]], labels: Labels) -> str:
         unchecked = ", unchecked" if any(winner.check.verdict == "skipped" for winner in winners) else ""
         parts.append(f"{variant} {where} ({least}×{f' to {most}×' if most != least else ''}{unchecked})")
     if not parts:
-        return "No row is shown to be both faster than its baseline and correct."
+        failed = any(row.failed_check for group in compared for row in group)
+        return f"No row{' that passed the check' if failed else ''} is shown to be faster than its baseline."
     rest = "; elsewhere no gain is shown" if sum(map(len, wins.values())) < len(compared) else ""
     return f"The largest gain over the baseline comes from {', and from '.join(parts)}{rest}."

@@ -29,7 +29,7 @@ def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
     elif check.verdict == "non-finite":
         yield f"non-finite: {check.reason}"
     elif check.reason and row.versus_baseline and (check.verdict == "skipped" or check.loss or check.update):
-        yield f"{'not' if check.verdict == 'skipped' else 'only partly'} checked: {check.reason}"
+        yield f"{'not' if check.verdict == 'skipped' else 'partly'} checked: {check.reason}"
     if row.versus_baseline and row.versus_baseline.advice:
         yield f"unclear: {row.versus_baseline.advice}"
     if row.compilation and row.compilation.cold_s is not None:

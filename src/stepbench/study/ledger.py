@@ -115,8 +115,8 @@ class Ledger:
     def _publish(self) -> None:
         self._results.rows = [row for row in self.rows if row.processes or row.status != "ok"]
         last = self.last_round
-        unfinished = {row.id for round_index in (last, last + 1) for row in self.waiting(round_index)}
-        self._results.unfinished = [row.id for row in self.rows if row.id in unfinished]
+        owed = self.processes_owed(last if self.waiting(last) else last + 1)
+        self._results.unfinished = [row.id for row in self.rows if owed.get(row.id)]
 
 
 def _rule(rounds: int | None, earlier: Results | None) -> Rule:

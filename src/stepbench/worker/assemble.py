@@ -49,6 +49,7 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
     # Cast before adapting: PEFT keeps its adapters in fp32 on purpose.
     workload = workloads.build(spec, variant, settings, device)
     variant = {**variant, "attention": variant["attention"] or workload.attention}
+    own_optimizer = variant["optimizer"] is None and workload.make_optimizer is not None
     blocks = repeated_blocks(workload.model)
 
     model = train.apply(workload.model, variant["train"])
@@ -76,6 +77,8 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
         cuda_graphs=device.type == "cuda" and compile.asks_for_cuda_graphs(variant["compile"]),
     )
     observed: dict[str, Any] = {"model_class": type(workload.model).__name__}
+    if updater and own_optimizer:
+        observed["own_optimizer"] = True
     if train.is_lora(variant["train"]):
         observed["lora_targets"] = train.lora_targets(model)
     if variant["compile"] == "blocks":

@@ -10,6 +10,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS
@@ -125,16 +126,18 @@ def _record_passes(result: Fingerprint, run: _Pass, weights: list[torch.nn.Param
         passes.append(run(factor))
 
     losses, tables = zip(*passes, strict=True)
-    loss_noise = float(np.sqrt(np.mean(np.diff(losses) ** 2)))
     if np.isfinite(losses[0]):
-        result.loss, result.loss_noise = losses[0], loss_noise if np.isfinite(loss_noise) else 0.0
+        result.loss, result.loss_noise = losses[0], _typical(np.diff(losses))[0]
     if len(tables[0]):
-        moves = np.array(list(itertools.starmap(distances, itertools.pairwise(tables))))
-        spread = np.nan_to_num(np.sqrt(np.mean(moves**2, axis=0)), nan=0.0, posinf=0.0)
-        result.gradients, result.gradient_noise = (
-            encode(tables[0]),
-            [float(f"{value:.3g}") for value in spread],
-        )
+        result.gradients = encode(tables[0])
+        result.gradient_noise = _typical(list(itertools.starmap(distances, itertools.pairwise(tables))))
+        result.norm_noise = _typical(np.diff([table[:, 0] for table in tables], axis=0))
+
+
+def _typical(moves: ArrayLike) -> list[float]:
+    """The root mean square over the passes. A pass that overflowed earns no tolerance."""
+    spread = np.nan_to_num(np.sqrt(np.mean(np.square(moves), axis=0)), nan=0.0, posinf=0.0)
+    return [float(f"{value:.3g}") for value in np.atleast_1d(spread)]
 
 
 def _update(step: Step, trainable: dict[int, torch.nn.Parameter], noise: Noise) -> Table:

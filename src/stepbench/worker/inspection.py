@@ -30,6 +30,7 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     """Fill in everything about the row that is not a time."""
     _count_work(row, step)
     row.check = _finiteness(step, timed)
+    step.last_loss = None
     on_gpu = step.device.type == "cuda"
     if on_gpu:
         allocator = memory.CudaMemory(step.device)
@@ -47,7 +48,8 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     trace = trace_step(step, cpu_memory=not on_gpu, gpu_kernels=may_hide_kernels)
     if not on_gpu:
         used = memory.from_allocations(resident, trace.allocations)
-    _record_peaks(row, step, _during_capture(row, step, timed) if trace.launched_cuda_graphs else used)
+    capture = timed.capture if trace.launched_cuda_graphs else None
+    _record_peaks(row, step, capture.with_replay(used) if capture else used)
     _record_compilation(row, step, timed, trace)
     saw_sdpa = _count_flops(row, step)
     _record_attention(row, step, trace, saw_sdpa)
@@ -106,29 +108,14 @@ def _resident(step: Step, own_process: bool) -> list[torch.Tensor]:
     return known + memory.all_live_tensors() if own_process else known
 
 
-def _during_capture(row: Row, step: Step, timed: Timed) -> memory.StepMemory | None:
-    """A replay allocates nothing, so the peak is that of the call that captured the graphs."""
-    if not (timed.compiled.graphs and timed.captures):
-        row.warnings.append("the CUDA graphs were captured before the measurement, so the peak is unknown.")
-        return None
-    capture, _ = max(timed.captures, key=lambda call: (call[0].after_forward or 0) - call[0].start)
-    # A loss scaler may have kept the optimizer from making its state until after the capture.
-    state = memory.storage_bytes(step.optimizer_state(), step.device)
-    peaks = {
-        phase: max(call.peaks[phase] + state - then for call, then in timed.captures)
-        for phase in capture.peaks
-    }
-    return memory.StepMemory(capture.start, peaks, capture.after_forward)
-
-
 def _record_peaks(row: Row, step: Step, used: memory.StepMemory | None) -> None:
+    if used is None:
+        row.warnings.append("the CUDA graphs were captured before the measurement, so the peak is unknown.")
     row.memory.by_kind = {
         "parameters": memory.storage_bytes(step.model.parameters(), step.device),
         "gradients": None,
-        "optimizer_state": memory.storage_bytes(step.optimizer_state(), step.device)
-        if step.optimizer
-        else None,
-        "activations": max(0, (used.after_forward or 0) - used.start) if used else None,
+        "optimizer_state": step.optimizer_bytes() if step.optimizer else None,
+        "activations": used.activations if used else None,
     }
     row.memory.by_phase = {phase: used.peaks.get(phase) if used else None for phase in PHASES}
     row.memory.peak_bytes = max(used.peaks.values()) if used else None

@@ -15,7 +15,7 @@ from stepbench.worker.assemble import Assembly, assemble, backends
 from stepbench.worker.fingerprint import take_fingerprint
 from stepbench.worker.inspection import inspect_step
 from stepbench.worker.machine import choose_device
-from stepbench.worker.timing import time_step
+from stepbench.worker.timing import BUSY_GPU, time_step
 
 _BUSY_GPU_BYTES = 10**9  # more than a desktop takes
 
@@ -36,10 +36,9 @@ def run_row(job: RowJob) -> Iterator[Outcome]:
             yield Outcome(fingerprint=_fingerprint(job, _assemble(job, device)))
             return
         row, timed_model = _measure(job, _assemble(job, device), gpu)
-        if taken and taken > _BUSY_GPU_BYTES:
-            row.warnings.append(
-                "other processes held GPU memory. Stop them, or choose a free GPU with --device."
-            )
+        # In a container, NVML may list no processes while their memory still shows.
+        if taken and taken > _BUSY_GPU_BYTES and BUSY_GPU not in row.warnings:
+            row.warnings.append(BUSY_GPU)
         yield Outcome(row=row)
 
         # Checking here saves starting a process. If it cannot be done, the parent starts one.

@@ -10,6 +10,7 @@ from torch import nn
 from stepbench.axes.phases import has_backward, has_update
 from stepbench.core.errors import UsageError
 from stepbench.meters.clock import Mark, no_mark
+from stepbench.meters.memory import storage_bytes
 from stepbench.workloads.trees import tensors_in
 from stepbench.workloads.workload import LossFn
 
@@ -104,6 +105,9 @@ class Step:
 
     def optimizer_state(self) -> list[torch.Tensor]:
         return tensors_in(list(self.optimizer.state.values())) if self.optimizer else []
+
+    def optimizer_bytes(self) -> int:
+        return storage_bytes(self.optimizer_state(), self.device)
 
     def _move_gradients_out_of_graphs(self) -> None:
         # They are outputs of the backward graph, which the next micro-batch overwrites.

@@ -1,15 +1,17 @@
 """Warming a step up and timing it."""
 
+import contextlib
+import functools
 import math
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from stepbench.core.errors import StepbenchError
 from stepbench.core.results import Process
 from stepbench.meters import compiler
+from stepbench.meters.capture import CaptureMemory
 from stepbench.meters.clock import StepClock, latency_ms, no_mark
 from stepbench.meters.cpu_load import CpuLoad, usable_cores
-from stepbench.meters.memory import CudaMemory, StepMemory, storage_bytes
 from stepbench.meters.nvml import POWER_CAP, Gpu
 from stepbench.worker.step import Step
 
@@ -20,9 +22,10 @@ _SLOW_STEP_MS = 1000.0
 
 _LEAST_WARMUP_MS, _MOST_WARMUP_MS = 100.0, 2000.0
 _STILL_FALLING = 0.9
-_CALLS_TO_REPLAY = 2  # after compiling: one call captures the CUDA graphs, the next replays them
 _MOST_UNSTEADY_CALLS = 70
 _MOST_WINDOWS = 4
+
+BUSY_GPU = "another process was using the GPU. Stop it, or choose a free one with --device."
 
 
 @dataclass
@@ -30,8 +33,7 @@ class Timed:
     process: Process
     warnings: list[str]
     compiled: compiler.Activity
-    # GPU memory in the warm-up calls that may have captured CUDA graphs, with the optimizer's state then.
-    captures: list[tuple[StepMemory, int]] = field(default_factory=list)
+    capture: CaptureMemory | None
 
 
 @dataclass
@@ -46,7 +48,8 @@ class _Window:
 
 def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None, own_process: bool) -> Timed:
     before = compiler.activity()
-    latencies, captures = _warm_up(step, warmup)
+    capture = CaptureMemory(step.device, step.optimizer_bytes) if step.device.type == "cuda" else None
+    latencies = _warm_up(step, warmup, capture)
     if own_process and compiler.activity() != before:
         compiler.stop_helpers()
 
@@ -75,32 +78,26 @@ def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None
         warnings.append(
             f"warm-up went beyond --warmup {warmup}, until compiling and loss scaling had settled."
         )
-    return Timed(process, warnings, compiler.activity().since(before), captures)
+    return Timed(process, warnings, compiler.activity().since(before), capture)
 
 
-def _warm_up(step: Step, count: int | None) -> tuple[list[float], list[tuple[StepMemory, int]]]:
+def _warm_up(step: Step, count: int | None, capture: CaptureMemory | None) -> list[float]:
     latencies: list[float] = []
-    captures: list[tuple[StepMemory, int]] = []
-    owed = 0  # calls that must still follow the last compilation or skipped update
+    owed = step.runner is not step.model  # another call, whatever `count` says
     steady_from = 1
     while owed or not (len(latencies) >= count if count is not None else _settled(latencies[steady_from:])):
         activity, scale = compiler.activity(), step.loss_scale()
-        memory = CudaMemory(step.device) if step.device.type == "cuda" else None
-        state_bytes = storage_bytes(step.optimizer_state(), step.device) if memory else 0
-        mark = memory.mark if memory else no_mark
-        latencies.append(latency_ms(lambda: step(mark), step.device))  # noqa: B023
+        with capture.watch_call() if capture else contextlib.nullcontext(no_mark) as mark:
+            latencies.append(latency_ms(functools.partial(step, mark), step.device))
 
-        owed = max(0, owed - 1)
-        if compiler.activity() != activity:
-            owed, steady_from = (_CALLS_TO_REPLAY if memory else 0), len(latencies)
-            captures.clear()
-        elif memory:
-            captures.append((memory.step, state_bytes))
-        if _skipped_updates(step, scale):
-            owed, steady_from = max(owed, 1), len(latencies) + 1
+        compiled, skipped = compiler.activity() != activity, _skipped_updates(step, scale)
+        # A GPU's next call may capture CUDA graphs, and an optimizer's first update makes its state.
+        owed = bool(skipped or (capture and (compiled or capture.captured)))
+        if compiled or owed:
+            steady_from = len(latencies) + bool(skipped)
         if steady_from > _MOST_UNSTEADY_CALLS:
             break
-    return latencies, captures
+    return latencies
 
 
 def _settled(steady: list[float]) -> bool:
@@ -149,7 +146,7 @@ def _disturbances(window: _Window, gpu: Gpu | None) -> list[str]:
             f"the GPU was throttled ({', '.join(slowed_by)}). Check its cooling and power supply."
         )
     if gpu and gpu.other_processes():
-        warnings.append("another process was using the GPU. Stop it, or choose a free one with --device.")
+        warnings.append(BUSY_GPU)
     if window.other_cores >= max(0.5, len(usable_cores()) / 4):
         warnings.append("other processes were loading the CPU, which disturbs times. Use a quieter machine.")
     return warnings

@@ -4,7 +4,8 @@ import json
 from pathlib import Path
 from typing import Any
 
-from transformers import CONFIG_MAPPING, AutoConfig
+from transformers import CONFIG_MAPPING
+from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from stepbench.core.errors import UsageError, nearest, summary, unknown
 from stepbench.core.files import read_text
@@ -58,8 +59,11 @@ def _source(spec: ModelSpec, trust_remote_code: bool, refresh: bool) -> tuple[An
     model_type = fields.get("model_type")
     has_own_code = "AutoConfig" in (fields.get("auto_map") or {})
     if has_own_code and trust_remote_code:
-        where = spec.location if spec.kind == "hub" else path.parent
-        return type(AutoConfig.from_pretrained(where, trust_remote_code=True)), fields
+        where = spec.location if spec.kind == "hub" else str(path.parent)
+        try:
+            return get_class_from_dynamic_module(fields["auto_map"]["AutoConfig"], where), fields
+        except Exception as error:
+            raise UsageError(f"cannot load the code of {spec.name}: {summary(error)}") from error
     if isinstance(model_type, str) and model_type in CONFIG_MAPPING:
         return CONFIG_MAPPING[model_type], fields
     if has_own_code:

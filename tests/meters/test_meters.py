@@ -1,0 +1,73 @@
+import subprocess
+import sys
+import time
+import types
+
+import pynvml
+import pytest
+import torch
+
+from stepbench.core.sketch_table import distances
+from stepbench.meters import compiler, nvml
+from stepbench.meters.cpu_load import CpuLoad
+from stepbench.meters.sketch import Noise
+from stepbench.worker import timing
+
+
+@pytest.mark.parametrize("where", [(slice(None), 3), (5, slice(None)), (slice(None), slice(None)), (700, 9)])
+def test_sketches_estimate_a_distance_wherever_the_error_lies(where):
+    generator = torch.Generator().manual_seed(0)
+    tensor = torch.randn(1024, 768, generator=generator)
+    other = tensor.clone()
+    other[where] *= -1  # the norm stays as it is
+    noise = Noise(torch.device("cpu"), seed=0)
+    first, second = noise.sketch({0: tensor}), noise.sketch({0: other.t().contiguous().t()})
+    assert first[0, 0] == pytest.approx(tensor.double().norm().item(), rel=1e-5)
+    assert 0.5 < distances(first, second)[0] / (tensor - other).norm().item() < 1.6
+
+
+def test_a_busy_neighbour_is_seen():
+    spin = "print(flush=True)\nwhile True: pass"
+    with subprocess.Popen([sys.executable, "-c", spin], stdout=subprocess.PIPE) as neighbour:
+        neighbour.stdout.readline()
+        load = CpuLoad()
+        time.sleep(0.3)
+        cores = load.other_cores()
+        neighbour.kill()
+    assert cores > 0.5
+
+
+def test_dynamos_counters_are_where_we_look_for_them():
+    def broken(x):
+        x = x + 1
+        torch._dynamo.graph_break()
+        return x * 2
+
+    before = compiler.activity()
+    torch.compile(broken, backend="eager")(torch.ones(1))
+    done = compiler.activity().since(before)
+    assert (done.graphs, done.graph_breaks) == (2, 1)
+    assert "graph_break" in compiler.graph_break_reasons()[0]
+
+
+@pytest.mark.parametrize(
+    ("bits", "warned"), [(0x4, False), (0x8, True), (0x20, True), (0x40, True), (0x84, True)]
+)
+def test_throttling_is_warned_about_but_the_power_cap_is_not(bits, warned):
+    window = timing._Window({}, False, 0, 0.0, nvml.throttle_names(bits), None)
+    assert any("throttled" in text for text in timing._disturbances(window, None)) == warned
+
+
+def test_foreign_process_ids_give_no_figure_and_no_false_neighbour(monkeypatch):
+    foreign = [types.SimpleNamespace(pid=2**30, usedGpuMemory=10**9)]
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda handle: foreign)
+    assert (nvml.Gpu(None).process_bytes(), nvml.Gpu(None).other_processes()) == (None, 0)
+
+
+def test_power_is_measured_between_jumps_of_the_energy_counter(monkeypatch):
+    # 500 W, counted ten times a second.
+    monkeypatch.setattr(
+        pynvml, "nvmlDeviceGetTotalEnergyConsumption", lambda _: int(time.perf_counter() * 10) * 50_000
+    )
+    assert nvml.Gpu(None).mean_power_w(lambda: time.sleep(0.85)) == pytest.approx(500, rel=0.15)
+    assert nvml.Gpu(None).mean_power_w(lambda: time.sleep(0.01)) is None

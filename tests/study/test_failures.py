@@ -1,0 +1,111 @@
+"""A worker's failure is a row, and nothing is lost or left behind."""
+
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+from helpers import user
+
+import stepbench
+from stepbench.study.progress import Listener
+
+
+def test_each_failure_is_a_row_and_the_grid_goes_on(run, tmp_path):
+    expected = {
+        "raise": ("error", "KeyError: 'planted' (user_models.py, line"),
+        "memory": ("oom", "out of memory"),
+        "SIGKILL": ("crashed", "SIGKILL"),
+        "SIGSEGV": ("crashed", "SIGSEGV"),
+        "exit": ("crashed", "status 0"),
+        "sys.exit": ("error", "SystemExit: 3"),
+        "secret": ("error", "token <token>"),
+        "noise": ("ok", ""),
+        "none": ("ok", ""),
+    }
+    results = run(user("troubled"), set={"trouble": list(expected)}, out=tmp_path / "r.json")
+    for row, (status, reason) in zip(results.rows, expected.values(), strict=True):
+        assert row.status == status and reason in (row.reason or "")
+        assert (row.step_ms is None) == (status != "ok")
+    assert results.rows[-1].versus_baseline.baseline == results.rows[-2].id
+    assert stepbench.load(tmp_path / "r.json") == results
+    assert "hf_aaa" not in (tmp_path / "r.json").read_text()
+
+
+def test_a_hang_times_out_and_takes_its_children_with_it(run, tmp_path):
+    results = run(
+        user("troubled"), set={"trouble": ["hang", "none"], "note": str(tmp_path / "pids")}, timeout=4
+    )
+    assert [row.status for row in results.rows] == ["timeout", "ok"]
+    worker, stray, _ = map(int, (tmp_path / "pids").read_text().split())
+    assert not psutil.pid_exists(worker) and not psutil.pid_exists(stray)
+
+
+def test_a_baseline_that_fails_later_states_no_figure_and_is_replaced(run, tmp_path):
+    options = {"trouble": ["second-process", "none", "noise"], "note": str(tmp_path / "pid")}
+    failed, baseline, other = run(user("troubled"), set=options, rounds=2).rows
+    assert (failed.status, failed.step_ms, len(failed.processes)) == ("error", None, 1)
+    assert failed.reason.startswith("in round 2")
+    assert (other.versus_baseline.baseline, other.versus_baseline.rounds) == (baseline.id, 2)
+    assert other.check.gradients.reference == baseline.id
+
+
+def test_an_existing_file_is_set_aside_and_the_user_is_told(run, tmp_path):
+    class Notices(Listener, list):
+        notice = list.append
+
+    out, notices = tmp_path / "r.json", Notices()
+    out.write_text("precious")
+    (tmp_path / "r.json.1.bak").write_text("older")
+    run(user("linear"), out=out, listener=notices)
+    assert [Path(f"{out}.{number}.bak").read_text() for number in (1, 2)] == ["older", "precious"]
+    assert "r.json.2.bak" in notices[0]
+
+
+def test_resume_runs_only_what_is_missing(run, tmp_path):
+    class Interrupt(Listener):
+        def started(self, row, round_index, done, *rest):
+            if done == 4:
+                raise KeyboardInterrupt
+
+    options = {"clip": "off,1,2", "rounds": 2, "out": tmp_path / "r.json"}
+    with pytest.raises(KeyboardInterrupt):
+        run(user("linear"), listener=Interrupt(), **options)
+    before = stepbench.load(options["out"])
+    assert [len(row.processes) for row in before.rows] == [1, 1, 2] and before.unfinished
+
+    after = run(user("linear"), resume=True, **options)
+    assert [len(row.processes) for row in after.rows] == [2, 2, 2] and not after.unfinished
+    for old, new in zip(before.rows, after.rows, strict=True):
+        assert new.processes[: len(old.processes)] == old.processes
+    assert run(user("linear"), resume=True, **options).rows == after.rows
+
+    # Asking for more rounds after a look at the figures needs the wider interval.
+    more = run(user("linear"), resume=True, **{**options, "rounds": 3})
+    assert (after.settings["sequential"], more.settings["sequential"]) == (False, True)
+
+    saved = options["out"].read_text()
+    for change, message in (({"seed": 1}, "its seed is 0"), ({"clip": "off,1"}, "not in this grid")):
+        with pytest.raises(stepbench.UsageError, match=message):
+            run(user("linear"), resume=True, **{**options, **change})
+    assert options["out"].read_text() == saved
+
+
+def test_the_time_limit_stops_the_run_and_resume_finishes_it(run, launcher, tmp_path):
+    launcher.preload([])  # so that imports do not use up the limit
+    options = {
+        "set": {"trouble": ["none", "hang", "noise"], "note": str(tmp_path / "pids")},
+        "out": tmp_path / "r.json",
+    }
+    results = run(user("troubled"), time_limit=5, **options)
+    assert [row.status for row in results.rows] == ["ok", "timeout", "timeout"]
+    assert "--time-limit" in results.rows[1].reason
+    assert len(json.loads(options["out"].read_text())["unfinished"]) == 2
+
+    (tmp_path / "pids.release").touch()
+    assert [row.status for row in run(user("troubled"), resume=True, **options).rows] == ["ok"] * 3
+
+
+def test_the_grid_outlives_its_server(run):
+    rows = run(user("troubled"), set={"trouble": ["server", "none"]}).rows
+    assert [row.status for row in rows] == ["crashed", "ok"]

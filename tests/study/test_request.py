@@ -1,0 +1,96 @@
+"""Bad input is refused with its cause, before any row runs."""
+
+import pytest
+from helpers import user
+
+from stepbench import UsageError
+from stepbench.study.progress import Listener
+from stepbench.study.request import make_request
+
+
+class NoRowMayStart(Listener):
+    def started(self, *what):
+        pytest.fail("a row started")
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "message"),
+    [
+        ("gtp2", {}, "Did you mean 'gpt2'"),
+        ("./missing", {}, "does not exist"),
+        (user("linear").removesuffix(":linear"), {}, "name the function"),
+        (user("linaer"), {}, "Did you mean 'linear'"),
+        ("no_such_package.models:build", {}, "No module named 'no_such_package'"),
+        (user("needs_argument"), {}, "--set depth=VALUE"),
+        (user("linear"), {"set": "widht=3"}, "Did you mean 'width'"),
+        (user("linear"), {"seq": "8,16"}, "no parameter named seq"),
+        (user("linear"), {"attention": "sdap"}, "Did you mean 'sdpa'"),
+        (user("linear"), {"device": "cuda:99"}, "--device cuda:99"),
+        (user("linear"), {"optimizer": "adamww"}, "Did you mean 'adamw'"),
+        (user("linear"), {"optimizer_arg": "wieght_decay=0"}, "Did you mean 'weight_decay'"),
+        (user("linear"), {"optimizer_arg": "lr=-1"}, "Invalid learning rate"),
+        (user("linear"), {"optimizer_arg": "fused=true"}, "--optimizer-impl fused"),
+        ("mini-gpt2", {"precision": "bf16"}, "bf16-mixed .* or bf16-true"),
+        ("mini-gpt2", {"compile": "reduce-overhed"}, "--compile: .*Did you mean 'reduce-overhead'"),
+        ("mini-gpt2", {"attention": "sdpa:flsh"}, "Did you mean 'flash'"),
+        ("mini-gpt2", {"attention": "flash_attention2"}, "Did you mean 'flash_attention_2'"),
+        ("mini-gpt2", {"batch": "4,0"}, "--batch: 0 is out of range"),
+        ("mini-gpt2", {"batch": 2.5}, "not a whole number"),
+        ("mini-gpt2", {"batch": range(1, 100), "seq": range(2, 100)}, "the limit is 2,000"),
+        ("mini-gpt2", {"seq": "128,2048"}, "beyond the 1024 positions .* Use --seq 1024"),
+        ("mini-gpt2", {"set": "n_layers=1"}, "Did you mean 'n_layer'"),
+        ("mini-gpt2", {"set": "n_head=5"}, "divisible"),
+        ("mini-gpt2", {"set": "dtype=float16"}, "--precision"),
+        ("mini-gpt2", {"weights": "pretrained"}, "no pretrained weights"),
+        ("mini-gpt2", {"phases": "forward", "optimizer": "adam,sgd"}, "identical rows"),
+        ("mini-llama", {"train": "only:k_prj"}, "Did you mean 'k_proj'"),
+        ("mini-llama", {"train": "lora"}, "Did you mean 'lora:16'"),
+        ("mini-gpt2", {"out": "/no/such/folder/r.json"}, "does not exist"),
+        ("mini-gpt2", {"out": "/proc/r.json"}, "--out /proc/r.json"),
+        ("mini-gpt2", {"out": "."}, "not a regular file"),
+        ("mini-gpt2", {"resume": True}, "--resume needs --out"),
+    ],
+)
+def test_refused_before_any_work(run, model, options, message):
+    with pytest.raises(UsageError, match=message):
+        run(model, listener=NoRowMayStart(), **options)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"), [("just_a_model", "It returned Linear"), ("vector_loss", r"shape \(8, 64\)")]
+)
+def test_a_function_that_returns_the_wrong_thing_is_bad_input(run, tmp_path, function, message):
+    with pytest.raises(UsageError, match=message):
+        run(user(function), out=tmp_path / "r.json")
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_config_file_is_read_as_people_save_it_and_flags_win(tmp_path):
+    text = "Model: mini-gpt2\nbatch: 2\ncheckpointing: [off, on]\ncompile: off\ntime-limit: 1e2\nrounds: 5\n"
+    text += "optimizer_arg: {lr: 1e-4, eps: 1e-6}\nseq:\n"
+    (tmp_path / "c.yaml").write_text(text, encoding="utf-8-sig", newline="\r\n")
+    request = make_request([], {"config": tmp_path / "c.yaml", "rounds": "2", "optimizer_arg": ["eps=0.1"]})
+    assert [model.name for model in request.models] == ["mini-gpt2"]
+    assert (request.settings.rounds, request.settings.time_limit) == (2, 100)
+    assert request.axes == {
+        "batch": [2],
+        "checkpointing": ["off", "on"],
+        "compile": ["off"],
+        "optimizer_arg": [{"lr": 1e-4, "eps": 0.1}],
+    }
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("atention: sdpa", "Did you mean 'attention'"),
+        ("batch: [1", "not valid YAML"),
+        ("- a", "must hold lines"),
+        ("batch: many", "batch in .*c.yaml"),
+        ("batch: !!python/object/apply:os.getpid []", "not valid YAML"),
+    ],
+)
+def test_a_bad_config_file_is_explained(tmp_path, text, message):
+    (tmp_path / "c.yaml").write_text(text)
+    with pytest.raises(UsageError, match=message):
+        make_request(["gpt2"], {"config": tmp_path / "c.yaml"})

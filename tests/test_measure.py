@@ -1,0 +1,95 @@
+import copy
+import itertools
+import random
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from user_models import mean_square
+
+import stepbench
+
+
+def make():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8), nn.Dropout(), nn.Linear(8, 2))
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.1)
+    return model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1), torch.randn(4, 8)
+
+
+@pytest.mark.parametrize("steps_before", [0, 2])
+def test_training_goes_on_as_if_nothing_had_been_measured(steps_before):
+    def train(measured):
+        model, optimizer, scheduler, batch = make()
+        random.seed(0)
+        for index in range(4):
+            (mean_square(model, batch) * random.random()).backward()
+            if measured and index == steps_before:  # with gradients waiting for their update
+                stepbench.measure(model, batch, optimizer, loss_fn=mean_square, max_grad_norm=1, steps=3)
+            optimizer.step()
+            scheduler.step()
+            optimizer.zero_grad()
+        return model.state_dict(), optimizer.state_dict()["state"]
+
+    torch.testing.assert_close(train(measured=True), train(measured=False), rtol=0, atol=0)
+
+
+def test_state_is_restored_when_the_step_raises():
+    model, optimizer, _, batch = make()
+    before, calls = copy.deepcopy(model.eval().state_dict()), itertools.count()
+
+    def failing(model, batch):
+        if next(calls) == 2:
+            raise KeyError("planted")
+        return mean_square(model, batch)
+
+    with pytest.raises(KeyError, match="planted"):
+        stepbench.measure(model, batch, optimizer, loss_fn=failing)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert not any(module.training for module in model.modules()) and not optimizer.state
+
+
+def test_a_transformers_model_needs_no_loss_function(capfd):
+    model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=32, n_layer=1, n_head=2)).eval()
+    ids = torch.randint(99, (2, 8))
+    row = stepbench.measure(model, {"input_ids": ids, "labels": ids}, autocast=torch.bfloat16, steps=3)
+    assert (row.variant["phases"], row.variant["precision"]) == ("forward+backward", "bf16-mixed")
+    assert (row.interval, row.tokens_per_step, row.optimizer_ms) == ("within-process", 16, None)
+    assert row.memory.peak_bytes > 2 * 4 * row.parameters
+    assert "eval mode" in row.warnings[0]
+    assert "profil" not in capfd.readouterr().err
+
+
+def recompiling_at(calls):
+    count, compiled = itertools.count(), torch.compile(lambda x, label: x * len(label), backend="eager")
+
+    def loss_fn(model, batch):
+        index = next(count)
+        if calls is None or index in calls:
+            torch._dynamo.reset_code_caches()
+        return compiled(mean_square(model, batch), "a")
+
+    return loss_fn
+
+
+def test_a_recompile_voids_the_samples():
+    model, optimizer, _, batch = make()
+    row = stepbench.measure(model, batch, optimizer, loss_fn=recompiling_at({3}), warmup=2, steps=4)
+    assert (len(row.warmup_ms), len(row.processes[0].step_ms)) == (2 + 4, 4)
+    with pytest.raises(stepbench.StepbenchError, match="keeps recompiling"):
+        stepbench.measure(model, batch, optimizer, loss_fn=recompiling_at(None), warmup=1, steps=1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"autocast": "bf16"}, "torch.bfloat16"),
+        ({"steps": 0}, "steps: 0"),
+        ({"optimizer": "adamw"}, "Optimizer"),
+    ],
+)
+def test_bad_arguments(options, message):
+    model, _, _, batch = make()
+    with pytest.raises(stepbench.UsageError, match=message):
+        stepbench.measure(model, batch, loss_fn=mean_square, **options)

@@ -1,0 +1,134 @@
+import json
+
+import pytest
+import torch
+import transformers
+from helpers import user, verdicts
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from stepbench import UsageError
+from stepbench.core.model_spec import parse_model
+from stepbench.core.presets import PRESETS
+from stepbench.workloads import hf_config, hf_tasks
+from stepbench.workloads.structure import repeated_blocks
+
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+
+
+def config_file(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**TINY, **fields}, indent=1), encoding="utf-8-sig", newline="\r\n")
+    return path
+
+
+@pytest.mark.parametrize("name", PRESETS)
+def test_presets_are_what_they_say(name):
+    config = hf_config.load(parse_model(name), {}, trust_remote_code=False)
+    with torch.device("meta"):
+        model = hf_tasks.find_task(name, config).loader.from_config(config)
+    assert (type(model).__name__, model.num_parameters()) == (
+        PRESETS[name].architecture,
+        PRESETS[name].parameters,
+    )
+    assert len(repeated_blocks(model)) == config.num_hidden_layers
+    assert config.use_cache is False
+    assert not name.startswith("mini") or model.num_parameters() < 2_000_000
+
+
+def test_set_reaches_aliases_and_derived_fields():
+    assert hf_config.load(parse_model("gpt2"), {"num_hidden_layers": 3}, False).n_layer == 3
+    assert hf_config.load(parse_model("mini-llama"), {"hidden_size": 256}, False).head_dim == 64
+
+
+@given(st.integers(1, 40), st.integers(2, 300), st.floats(0, 0.95))
+def test_padding_is_the_share_that_was_asked_for(batch, seq, share):
+    total = round(batch * seq * (1 - share))
+    assume(total >= 2 * batch)
+    lengths = hf_tasks.real_lengths(batch, seq, share)
+    assert sum(lengths) == total and 2 <= min(lengths) <= max(lengths) <= seq
+
+
+def test_a_config_file_is_built_in_the_rows_precision_not_its_own(run, tmp_path):
+    path = config_file(
+        tmp_path, model_type="qwen2", vocab_size=99, num_key_value_heads=1, torch_dtype="bfloat16"
+    )
+    full, half = run(path, batch=1, seq=8, precision="fp32,bf16-true").rows
+    assert full.observed["model_class"] == "Qwen2ForCausalLM"
+    assert full.memory.by_kind["parameters"] == 4 * full.parameters == 2 * half.memory.by_kind["parameters"]
+
+
+def test_an_image_classifier_takes_image_size(run, tmp_path):
+    path = config_file(tmp_path, model_type="vit", patch_size=8)
+    small, large = run(path, image_size="16,32").rows
+    assert (small.variant["seq"], small.tokens_per_s, small.samples_per_step) == (None, None, 4)
+    assert large.flops_per_step > 3 * small.flops_per_step
+
+
+def test_positions_that_start_after_the_padding_index(run, tmp_path):
+    path = config_file(tmp_path, model_type="roberta", max_position_embeddings=34, vocab_size=99)
+    assert run(path).rows[0].variant["seq"] == 32
+    with pytest.raises(UsageError, match="beyond the 32 positions"):
+        run(path, seq=33)
+
+
+def test_pretrained_weights_are_loaded_and_trained_in_train_mode(run, tmp_path):
+    model = transformers.GPT2LMHeadModel(
+        transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, vocab_size=99)
+    )
+    torch.nn.init.normal_(model.transformer.wte.weight, std=5)
+    model.save_pretrained(tmp_path)
+    options = {"seq": 16, "checkpointing": "off,on"}
+    loaded, random = run(tmp_path, weights="pretrained", **options), run(tmp_path, **options)
+    assert loaded.rows[0].fingerprint.loss > 10 * random.rows[0].fingerprint.loss
+    assert verdicts(loaded) == ["match"] * 2
+    assert loaded.rows[1].versus_baseline.memory_saved > 0.1  # nothing in eval mode
+
+
+def test_a_hub_id_needs_only_its_config(run):
+    from huggingface_hub import hf_hub_download
+
+    try:
+        hf_hub_download("distilbert/distilgpt2", "config.json", etag_timeout=10)
+    except Exception as error:
+        pytest.skip(f"the Hub cannot be reached: {error}")
+    (row,) = run("distilbert/distilgpt2", batch=1, seq=8, set=["n_layer=1", "vocab_size=100"]).rows
+    assert row.parameters == 100 * 768 + 1024 * 768 + 12 * 768**2 + 15 * 768
+
+
+@pytest.mark.parametrize(
+    ("fields", "message"),
+    [
+        ({}, "no model_type"),
+        ({"model_type": "lama"}, "Did you mean 'llama'"),
+        ({"model_type": "theirs", "auto_map": {"AutoConfig": "code.Config"}}, "--trust-remote-code"),
+        ({"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}, "def build"),
+    ],
+)
+def test_a_config_that_cannot_be_used_says_why(run, tmp_path, fields, message):
+    with pytest.raises(UsageError, match=message):
+        run(config_file(tmp_path, **fields))
+
+
+def test_a_models_own_code_runs_when_trusted(run, tmp_path):
+    (tmp_path / "theirs.py").write_text(
+        "from transformers import LlamaConfig, LlamaForCausalLM\n"
+        "class TheirConfig(LlamaConfig):\n    model_type = 'theirs'\n"
+        "class TheirModel(LlamaForCausalLM):\n    config_class = TheirConfig\n"
+    )
+    auto_map = {"AutoConfig": "theirs.TheirConfig", "AutoModelForCausalLM": "theirs.TheirModel"}
+    config_file(tmp_path, model_type="theirs", auto_map=auto_map, vocab_size=99)
+    (row,) = run(tmp_path, seq=8, trust_remote_code=True).rows
+    assert row.observed.get("model_class") == "TheirModel", row.reason
+
+
+def test_a_function_gets_the_arguments_it_names_and_any_batch_is_cast(run):
+    (row,) = run(user("nested"), batch=3, precision="bf16-true").rows
+    assert (row.status, row.samples_per_step, row.memory.by_kind["parameters"]) == ("ok", 3, 2 * 20)
+
+
+def test_a_function_in_a_module_brings_its_optimizer_unless_flags_replace_it(run):
+    (theirs,) = run("user_models:with_optimizer").rows
+    assert (theirs.variant["optimizer_impl"], theirs.variant["optimizer_arg"]["lr"]) == ("loop", 1e-4)
+    (ours,) = run("user_models:with_optimizer", optimizer="sgd").rows
+    assert ours.variant["optimizer"] == "sgd" and "replace the function's own" in ours.warnings[0]
