@@ -21,7 +21,7 @@ from stepbench.worker.inspection import inspect_step
 from stepbench.worker.restore import state_restored
 from stepbench.worker.step import Step
 from stepbench.worker.timing import time_step
-from stepbench.workloads.structure import attention_implementation
+from stepbench.workloads.structure import attention_implementation, enter_train_mode
 from stepbench.workloads.trees import move, tensors_in
 from stepbench.workloads.workload import count_samples, model_loss
 
@@ -75,8 +75,7 @@ def measure(
         state_restored(step),
         torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
     ):
-        if not model.training:
-            model.train()
+        if enter_train_mode(model):
             row.warnings.append("the model was in eval mode, and was measured in train mode.")
         timed = time_step(step, warmup, steps, gpu, own_process=False)
         row.processes.append(timed.process)

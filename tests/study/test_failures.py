@@ -109,3 +109,10 @@ def test_the_time_limit_stops_the_run_and_resume_finishes_it(run, launcher, tmp_
 def test_the_grid_outlives_its_server(run):
     rows = run(user("troubled"), set={"trouble": ["server", "none"]}).rows
     assert [row.status for row in rows] == ["crashed", "ok"]
+
+
+def test_a_lone_row_is_checked_once_resume_gives_it_company(run, tmp_path):
+    run(user("attention"), set="gradient_fault=0", out=tmp_path / "r.json")
+    results = run(user("attention"), set="gradient_fault=0,0.05", out=tmp_path / "r.json", resume=True)
+    assert [len(row.processes) for row in results.rows] == [1, 1]
+    assert results.rows[1].check.verdict == "mismatch"

@@ -11,7 +11,7 @@ from stepbench import UsageError
 from stepbench.core.model_spec import parse_model
 from stepbench.core.presets import PRESETS
 from stepbench.workloads import hf_config, hf_tasks
-from stepbench.workloads.structure import repeated_blocks
+from stepbench.workloads.structure import enter_train_mode, repeated_blocks
 
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 
@@ -132,3 +132,12 @@ def test_a_function_in_a_module_brings_its_optimizer_unless_flags_replace_it(run
     assert (theirs.variant["optimizer_impl"], theirs.variant["optimizer_arg"]["lr"]) == ("loop", 1e-4)
     (ours,) = run("user_models:with_optimizer", optimizer="sgd").rows
     assert ours.variant["optimizer"] == "sgd" and "replace the function's own" in ours.warnings[0]
+
+
+def test_train_mode_reaches_a_wrapped_pretrained_model_but_not_parts_frozen_on_purpose():
+    def loaded():
+        return transformers.BertModel(transformers.BertConfig(**TINY, vocab_size=9)).eval()
+
+    model = torch.nn.Sequential(loaded(), loaded().requires_grad_(False), torch.nn.BatchNorm1d(2).eval())
+    assert enter_train_mode(model)
+    assert [part.training for part in model] == [True, False, False]

@@ -75,6 +75,8 @@ class Ledger:
                 row.processes += outcome.row.processes
                 row.warnings = list(dict.fromkeys(row.warnings + outcome.row.warnings))
             row.fingerprint = row.fingerprint or outcome.fingerprint
+            if self.needs_fingerprint(row):
+                row.check.reason = "the run was stopped before its check."
             self._summarize(row)
         self._refresh(row, recheck=outcome.row is None or outcome.fingerprint is not None)
 

@@ -7,10 +7,11 @@ import itertools
 import statistics
 import time
 from collections.abc import Iterator
+from typing import Literal
 
 from stepbench.axes import train
 from stepbench.core.errors import StepbenchError, UsageError
-from stepbench.core.job import Facts, Outcome, RowJob
+from stepbench.core.job import Facts, RowJob
 from stepbench.core.results import Results, Row
 from stepbench.study import grid
 from stepbench.study.launcher import Launcher, OutOfTime
@@ -95,11 +96,12 @@ class Study:
 
     def _run_rounds(self, launcher: Launcher, ledger: Ledger) -> None:
         try:
+            for row in ledger.rows:  # a resumed row may have had nothing to be compared with
+                self._check_if_owed(launcher, ledger, row)
             for done, (row, round_index) in enumerate(self._turns(ledger)):
                 self._announce(ledger, row, round_index, done)
                 self._run_process(launcher, ledger, row, round_index)
                 self._listener.finished(row)
-                self._save(ledger)
         except OutOfTime:
             self._listener.notice("--time-limit was reached. With --out, --resume goes on from here.")
             ledger.close_unstarted("--time-limit was reached before it had run.")
@@ -132,8 +134,27 @@ class Study:
         self._listener.started(row, round_index, done, sum(owed.values()), seconds_left)
 
     def _run_process(self, launcher: Launcher, ledger: Ledger, row: Row, round_index: int) -> None:
-        start, planned = time.monotonic(), ledger.planned[row.id]
-        job = RowJob(
+        start = time.monotonic()
+        outcome = launcher.run(self._job("time", launcher, ledger, row), self._settings.timeout)
+        if outcome.bad_input:
+            self._input_errors.append(outcome.reason)
+        ledger.record(row, round_index, outcome)
+        self._save(ledger)
+        self._check_if_owed(launcher, ledger, row)
+        self._seconds.setdefault(row.id, []).append(time.monotonic() - start)
+
+    def _check_if_owed(self, launcher: Launcher, ledger: Ledger, row: Row) -> None:
+        """In a process of its own, where the one that timed the row did not take its fingerprint."""
+        if row.processes and ledger.needs_fingerprint(row):
+            ledger.record_check(
+                row, launcher.run(self._job("check", launcher, ledger, row), self._settings.timeout)
+            )
+            self._save(ledger)
+
+    def _job(self, task: Literal["time", "check"], launcher: Launcher, ledger: Ledger, row: Row) -> RowJob:
+        planned = ledger.planned[row.id]
+        return RowJob(
+            task=task,
             settings=self._settings,
             id=row.id,
             model=planned.model,
@@ -142,15 +163,6 @@ class Study:
             fingerprint=ledger.needs_fingerprint(row),
             cold=launcher.is_cold(row.id),
         )
-        outcome = launcher.run(job, self._settings.timeout)
-        if outcome.bad_input:
-            self._input_errors.append(outcome.reason)
-        ledger.record(row, round_index, outcome)
-        if job.fingerprint and ledger.needs_fingerprint(row):
-            self._save(ledger)
-            checked: Outcome = launcher.run(job.model_copy(update={"task": "check"}), self._settings.timeout)
-            ledger.record_check(row, checked)
-        self._seconds.setdefault(row.id, []).append(time.monotonic() - start)
 
     def _save(self, ledger: Ledger) -> None:
         if self._out and len(self._input_errors) < len(self.results.rows):

@@ -17,7 +17,7 @@ from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
 from stepbench.worker.step import Step
-from stepbench.workloads.structure import repeated_blocks, transformers_models
+from stepbench.workloads.structure import enter_train_mode, repeated_blocks, transformers_models
 from stepbench.workloads.workload import Workload
 
 
@@ -50,10 +50,10 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
     workload = workloads.build(spec, variant, settings, device)
     variant = {**variant, "attention": variant["attention"] or workload.attention}
     own_optimizer = variant["optimizer"] is None and workload.make_optimizer is not None
+    enter_train_mode(workload.model)
     blocks = repeated_blocks(workload.model)
 
     model = train.apply(workload.model, variant["train"])
-    model.train()
     if has_backward(variant["phases"]) and not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError("the model has no trainable parameters. Try --phases no-grad.")
     if variant["checkpointing"] == "on":

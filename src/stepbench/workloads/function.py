@@ -58,9 +58,10 @@ def build(spec: ModelSpec, variant: Variant, device: torch.device) -> Workload:
         had = " and ".join(sorted(str(kind).removeprefix("torch.") for kind in theirs))
         warnings.append(f"the function's {had} weights were cast for --precision {variant['precision']}.")
     cast = dtype if theirs != {dtype} else None
-    model.to(device)
-    if cast:
-        _cast_floats(model, cast)
+    for module in (model, loss_fn) if isinstance(loss_fn, nn.Module) else (model,):
+        module.to(device)
+        if cast:
+            _cast_floats(module, cast)
     _set_attention(model, variant["attention"])
     return Workload(
         model=model,

@@ -44,3 +44,15 @@ def transformers_models(model: nn.Module) -> list[Any]:
 def attention_implementation(model: nn.Module) -> str | None:
     names = {found.config._attn_implementation for found in transformers_models(model)}
     return "+".join(sorted(names)) or None
+
+
+def enter_train_mode(model: nn.Module) -> bool:
+    """Undo the eval mode that `from_pretrained` leaves, and say whether there was any.
+
+    Other parts in eval mode, such as a frozen batch norm or a frozen encoder, are taken to be meant so.
+    """
+    trained = [part for part in transformers_models(model) if any(p.requires_grad for p in part.parameters())]
+    idle = [part for part in (model, *trained) if not part.training]
+    for part in idle:
+        part.train()
+    return bool(idle)
