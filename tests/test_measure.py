@@ -87,9 +87,35 @@ def test_a_recompile_voids_the_samples():
         ({"autocast": "bf16"}, "torch.bfloat16"),
         ({"steps": 0}, "steps: 0"),
         ({"optimizer": "adamw"}, "Optimizer"),
+        ({"optimizer": torch.optim.SGD([torch.ones(1, requires_grad=True)])}, "none of this model's"),
+        ({"loss_fn": None}, "Pass loss_fn"),
     ],
 )
 def test_bad_arguments(options, message):
     model, _, _, batch = make()
     with pytest.raises(stepbench.UsageError, match=message):
-        stepbench.measure(model, batch, loss_fn=mean_square, **options)
+        stepbench.measure(model, batch, **{"loss_fn": mean_square, **options})
+
+
+def test_unusual_state_is_restored_too():
+    class Growing(nn.Linear):
+        def forward(self, model, batch):
+            self.seen.resize_(len(self.seen) + 1).fill_(1)
+            return super().forward(model(batch.pop("ids", torch.arange(3)))).sum()
+
+    model, loss_fn, batch = nn.Embedding(5, 4, sparse=True), Growing(4, 1), {"ids": torch.arange(2)}
+    loss_fn.register_buffer("seen", torch.zeros(1))
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+    model(batch["ids"]).sum().backward()
+    optimizer.step()
+    pending = model.weight.square().sum()
+
+    def state():
+        momentum = optimizer.state[model.weight]["momentum_buffer"].to_dense()
+        return copy.deepcopy([model.state_dict(), loss_fn.state_dict(), momentum, batch])
+
+    before = state()
+    stepbench.measure(model, batch, optimizer, loss_fn=loss_fn, steps=2)
+    torch.testing.assert_close(state(), before, rtol=0, atol=0)
+    assert loss_fn.weight.grad is None
+    torch.testing.assert_close(torch.autograd.grad(pending, model.weight)[0], 2 * model.weight)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import os
 import signal
 import subprocess
@@ -163,3 +164,51 @@ def breaking():
 
 def bypassing():
     return *linear()[:2], lambda model, x: (x @ model.weight).sum()
+
+
+def relu_net(gradient_fault=0.0, channels_last=False):
+    def stage(inputs):
+        return nn.Sequential(nn.Conv2d(inputs, 16, 3, padding=1), nn.BatchNorm2d(16), nn.ReLU())
+
+    model, images = nn.Sequential(stage(3), *(stage(16) for _ in range(15))), torch.randn(16, 3, 32, 32)
+    model[1][0].weight.register_hook(lambda gradient: gradient * (1 + gradient_fault))
+    if channels_last:
+        model.to(memory_format=torch.channels_last)
+    return model, images, lambda model, x: functional.cross_entropy(model(x).mean((2, 3)), torch.arange(16))
+
+
+class HeadedLoss(nn.Linear):
+    def forward(self, model, x):
+        return super().forward(model(x)).float().square().mean()
+
+
+def faulty(fault="none"):
+    (model, inputs, _), loss_fn = linear(), HeadedLoss(64, 2)
+    if fault == "head":
+        loss_fn.weight.register_hook(lambda gradient: gradient * 2)
+    if fault == "with-a-draw":
+        model.weight.register_hook(lambda gradient: gradient * (2 + 0 * torch.rand(1).item()))
+    if fault == "frozen":
+        loss_fn.bias.requires_grad_(False)
+    return model, inputs, loss_fn
+
+
+def periodic(every=1):
+    calls = itertools.count()
+
+    def loss_fn(model, x):
+        time.sleep(0.04 if every == 1 else 0.4 * (next(calls) % every == 0))
+        return mean_square(model, x)
+
+    return *linear()[:2], loss_fn
+
+
+def keeping():
+    kept = []
+
+    def loss_fn(model, x):
+        kept.clear()
+        kept.append(torch.ones(10**7, dtype=torch.uint8))
+        return mean_square(model, x)
+
+    return linear()[0], torch.randn(10**5, 64)[:8], loss_fn

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -22,7 +22,7 @@ from stepbench.worker.restore import state_restored
 from stepbench.worker.step import Step
 from stepbench.worker.timing import time_step
 from stepbench.workloads.structure import attention_implementation, enter_train_mode
-from stepbench.workloads.trees import move, tensors_in
+from stepbench.workloads.trees import map_tensors, move, tensors_in
 from stepbench.workloads.workload import count_samples, model_loss
 
 
@@ -46,15 +46,19 @@ def measure(
     `stepbench.run` to decide between variants.
     """
     device = _device(model)
-    if optimizer is not None and not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    if optimizer is not None:
+        _require_usable(optimizer, model)
+    if loss_fn is None and not isinstance(batch, Mapping):
+        raise UsageError(
+            "the default loss is model(**batch).loss, and this batch is not a dict. Pass loss_fn."
+        )
     if autocast not in (None, torch.bfloat16, torch.float16):
         raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
     elsewhere = any(tensor.device != device for tensor in tensors_in(batch))
     step = Step(
         model=model,
         runner=model,
-        batch=move(batch, device) if elsewhere else batch,
+        batch=move(batch, device) if elsewhere else map_tensors(lambda tensor: tensor, batch),
         loss_fn=loss_fn or model_loss,
         device=device,
         phases="all" if optimizer else "forward+backward",
@@ -92,11 +96,23 @@ def _checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
         raise UsageError(f"{name}: {error}") from None
 
 
+def _require_usable(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise UsageError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
+    if set(model.parameters()).isdisjoint(
+        weight for group in optimizer.param_groups for weight in group["params"]
+    ):
+        raise UsageError("the optimizer holds none of this model's parameters.")
+    optimizer_axis.require_plain_step(type(optimizer))
+
+
 def _device(model: nn.Module) -> torch.device:
     if not isinstance(model, nn.Module):
         raise UsageError(
             f"model must be a torch.nn.Module, not {type(model).__name__}. For a name, use stepbench.run."
         )
+    if any(map(nn.parameter.is_lazy, model.parameters())):
+        raise UsageError("the model has lazy layers. Call it once first, so that they take their shapes.")
     if not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError("the model has no trainable parameters.")
     devices = {weight.device for weight in model.parameters()}

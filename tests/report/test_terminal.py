@@ -79,3 +79,8 @@ def test_numbers():
         "12,346",
     ]
     assert [size(value) for value in (999_600_000, 13_311_324_672)] == ["1.00 GB", "13.3 GB"]
+
+
+def test_what_differs_only_between_groups_is_in_their_titles():
+    lines = rendered(simulate([({**EAGER, "seq": 8}, 1, 1), ({**SDPA, "seq": 9}, 1, 1)])).splitlines()
+    assert {"model, seq 8, eager", "model, seq 9, sdpa"} <= set(lines) and "eager" not in lines[1]

@@ -60,7 +60,7 @@ def test_other_weights_or_other_random_draws_are_skipped_with_the_reason(run):
     check = run(user("linear"), set="width=8,16").rows[1].check
     assert check.verdict == "skipped" and "starting weights" in check.reason
     check = run(user("noisy"), set="draws=1,2").rows[1].check
-    assert check.gradients is None and "random numbers" in check.reason
+    assert check.verdict == "skipped" and "random numbers" in check.reason
 
 
 def test_a_function_that_caches_its_model_is_checked_in_a_process_of_its_own(run):
@@ -71,3 +71,19 @@ def test_a_function_that_caches_its_model_is_checked_in_a_process_of_its_own(run
 def test_fp16_weights_under_adamw_are_non_finite(run):
     results = run("mini-llama", batch=1, seq=8, precision="fp16-true", optimizer_impl="loop")
     assert verdicts(results) == ["non-finite"]
+
+
+def test_a_fault_is_found_where_rounding_flips_relus(run):
+    results = run(
+        user("relu_net"), set={"gradient_fault": [0, 0.05], "channels_last": [False, True]}, steps=1
+    )
+    assert verdicts(results) == ["match", "match", "mismatch", "mismatch"]
+    assert "sensitive to rounding" in results.rows[1].check.reason
+
+
+def test_faults_in_the_loss_module_beside_a_random_draw_or_by_freezing_are_found(run):
+    rows = run(user("faulty"), set="fault=none,head,with-a-draw,frozen", precision="bf16-true").rows
+    assert [row.check.verdict for row in rows[1:]] == ["mismatch"] * 3
+    assert rows[1].check.gradients.tensor == "loss_fn.weight"
+    assert rows[3].check.reason == "loss_fn.bias is trained in only one of the two rows."
+    assert rows[0].parameters == 64 * 64 + 2 * 65

@@ -51,3 +51,10 @@ def test_compiling_pays_off_against_the_same_variant_uncompiled(compiled_ms, exp
     rows[2].compilation = Compilation(cold_s=19.99, graphs=1, graph_breaks=0)
     compare(rows, Rule())
     assert rows[2].compilation.break_even_steps == expected
+
+
+def test_a_cost_that_comes_every_few_steps_counts_against_throughput(run):
+    steady, spiky = run(user("periodic"), set="every=1,3", rounds=2, steps=3).rows
+    assert spiky.step_ms.median < steady.step_ms.median
+    assert spiky.versus_baseline.speedup < 1 and spiky.samples_per_s < steady.samples_per_s
+    assert any("use the mean" in text for text in spiky.warnings)

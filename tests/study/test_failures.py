@@ -114,5 +114,15 @@ def test_the_grid_outlives_its_server(run):
 def test_a_lone_row_is_checked_once_resume_gives_it_company(run, tmp_path):
     run(user("attention"), set="gradient_fault=0", out=tmp_path / "r.json")
     results = run(user("attention"), set="gradient_fault=0,0.05", out=tmp_path / "r.json", resume=True)
-    assert [len(row.processes) for row in results.rows] == [1, 1]
+    # The new row is paired with a new process of the baseline, not with the old one.
+    assert [[process.round for process in row.processes] for row in results.rows] == [[0, 1], [1]]
     assert results.rows[1].check.verdict == "mismatch"
+
+
+def test_resume_measures_again_what_has_been_edited(run, tmp_path):
+    source, out = tmp_path / "mine.py", tmp_path / "r.json"
+    for width in (4, 16):
+        source.write_text(f"import user_models\ndef build():\n    return user_models.linear(width={width})\n")
+        (row,) = run(f"{source}:build", out=out, resume=True).rows
+        assert (row.parameters, len(row.processes)) == (width**2, 1)
+    assert stepbench.load(f"{out}.1.bak").rows[0].parameters == 16

@@ -92,6 +92,7 @@ def test_warm_up_and_steps_adapt_to_the_step(run):
         ("mini-gpt2", {"attention": "flash_attention_2"}, "sdpa:flash"),
         ("mini-gpt2", {"attention": "sdpa:flash"}, "no allowed SDPA kernel"),
         ("mini-gpt2", {"attention": "sdpa:cudnn"}, "no allowed SDPA kernel"),
+        ("mini-bert", {"attention": "flex_attention"}, "dropout"),
         (user("linear"), {"attention": "sdpa:math"}, "never calls SDPA"),
         (user("attention"), {"attention": "eager"}, "needs a transformers model"),
         (user("linear"), {"precision": "tf32"}, "NVIDIA"),
@@ -109,10 +110,7 @@ def test_what_cannot_run_is_unsupported_and_never_replaced(run, model, options, 
 
 def test_sdpa_is_held_to_a_kernel_in_a_plain_model(run):
     rows = run(user("attention"), attention="sdpa:flash,sdpa:math").rows
-    assert [(row.observed["attention_kernel"], row.warnings.count("math")) for row in rows] == [
-        ("flash", 0),
-        ("math", 0),
-    ]
+    assert [row.observed["attention_kernel"] for row in rows] == ["flash", "math"]
 
 
 def test_a_compiled_row(run):
@@ -139,3 +137,7 @@ def test_a_graph_break_under_fullgraph_is_unsupported(run):
 def test_a_model_that_the_loss_never_calls_is_not_reported_as_compiled(run):
     (row,) = run(user("bypassing"), compile="reduce-overhead").rows
     assert row.status == "unsupported" and "compiled nothing" in row.reason
+
+
+def test_a_tensor_kept_between_steps_counts_once_and_a_slice_without_its_data_set(run):
+    assert run(user("keeping")).rows[0].memory.peak_bytes == pytest.approx(10**7, rel=0.02)

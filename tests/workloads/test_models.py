@@ -141,3 +141,9 @@ def test_train_mode_reaches_a_wrapped_pretrained_model_but_not_parts_frozen_on_p
     model = torch.nn.Sequential(loaded(), loaded().requires_grad_(False), torch.nn.BatchNorm1d(2).eval())
     assert enter_train_mode(model)
     assert [part.training for part in model] == [True, False, False]
+
+
+def test_a_model_without_attention_has_no_kernel(run, tmp_path):
+    path = config_file(tmp_path, model_type="resnet", depths=[1], hidden_sizes=[8], embedding_size=8)
+    (row,) = run(path, image_size=16).rows
+    assert (row.status, row.variant["attention"], row.observed["attention_kernel"]) == ("ok", None, None)

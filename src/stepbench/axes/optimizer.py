@@ -132,6 +132,12 @@ def _fused_runs(name: str, device: torch.device) -> bool:
     return True
 
 
+def require_plain_step(cls: Any) -> None:
+    closure = inspect.signature(cls.step).parameters.get("closure")
+    if closure and closure.default is closure.empty:
+        raise UnsupportedError(f"{cls.__name__} runs the model itself, so its step has no separate phases.")
+
+
 def build(
     parameters: Iterable[torch.Tensor], name: str, args: Mapping[str, Any], impl: str, device: torch.device
 ) -> torch.optim.Optimizer:
@@ -141,8 +147,7 @@ def build(
         raise UnsupportedError(
             f"{cls.__name__} has no {impl} implementation here, only {', '.join(available)}."
         )
-    if inspect.signature(cls.step).parameters["closure"].default is inspect.Parameter.empty:
-        raise UnsupportedError(f"{cls.__name__} runs the model itself, so its step has no separate phases.")
+    require_plain_step(cls)
     keywords = {key: tuple(value) if isinstance(value, list) else value for key, value in args.items()}
     # Named even for the loop: left to itself, torch picks foreach on CUDA.
     if impl == "fused":

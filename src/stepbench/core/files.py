@@ -1,6 +1,7 @@
 """Reading text as people save it, and writing files so that a crash cannot damage them."""
 
 import codecs
+import hashlib
 import os
 import shutil
 from pathlib import Path
@@ -33,3 +34,7 @@ def write_atomically(path: Path, text: str) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def short_digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()[:16]

@@ -44,6 +44,7 @@ Job = DescribeJob | DoctorJob | RowJob
 class ModelFacts(BaseModel):
     defaults: dict[str, Any]  # for each shape axis that the model takes
     set_keys: list[str] | None  # None: any key
+    digest: str  # of the file or config that defines it
     is_function: bool = False
     max_seq: int | None = None
     max_seq_key: str | None = None

@@ -74,7 +74,7 @@ class Difference(Record):
     typical_tolerance: float | None = None
     """The median over tensors: about the smallest fault that the check would have seen."""
     norm_tolerance: float | None = None
-    """The same for a fault in the norm of a large tensor."""
+    """The same for a fault in a tensor's norm."""
 
 
 class Check(Record):

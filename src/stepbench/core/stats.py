@@ -39,9 +39,9 @@ def _scaled(centre: float, log_factor: float) -> float:
     return centre * math.exp(min(log_factor, 100.0))
 
 
-def log_time(samples: Sequence[float]) -> float:
-    """The logarithm of one process's median."""
-    return math.log(max(statistics.median(samples), _SHORTEST_MS))
+def log_time(samples: Sequence[float], by_mean: bool = False) -> float:
+    """The logarithm of one process's typical step."""
+    return math.log(max((statistics.fmean if by_mean else statistics.median)(samples), _SHORTEST_MS))
 
 
 def within_process(samples: Sequence[float]) -> Timing:

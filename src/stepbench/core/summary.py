@@ -6,6 +6,18 @@ from stepbench.core.gpus import peak_tflops
 from stepbench.core.results import PHASES, Process, Row
 from stepbench.core.stats import Rule
 
+_UNEVEN = 1.2  # mean over median, in every process
+_UNEVEN_WARNING = "some steps take much longer than the rest, so the median step understates the cost."
+
+
+def _uneven(row: Row) -> bool:
+    return all(statistics.fmean(p.step_ms) > _UNEVEN * statistics.median(p.step_ms) for p in row.processes)
+
+
+def has_periodic_cost(row: Row) -> bool:
+    """Then throughput goes by the mean step. In a single process, it could as well be a disturbance."""
+    return len(row.processes) > 1 and _uneven(row)
+
 
 def startup_s(process: Process) -> float:
     """What warm-up cost beyond the same number of steady steps."""
@@ -22,6 +34,14 @@ def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
     row.warmup_ms = row.processes[0].warmup_ms
 
     seconds = row.step_ms.median / 1000
+    row.warnings = [text for text in row.warnings if not text.startswith(_UNEVEN_WARNING)]
+    if has_periodic_cost(row):
+        seconds = statistics.geometric_mean(statistics.fmean(p.step_ms) for p in row.processes) / 1000
+        row.warnings.append(
+            f"{_UNEVEN_WARNING} Throughput and speedups use the mean, {seconds * 1000:.1f} ms."
+        )
+    elif _uneven(row):
+        row.warnings.append(f"{_UNEVEN_WARNING} More rounds would show whether that is the machine's doing.")
     row.samples_per_s = row.samples_per_step / seconds if row.samples_per_step else None
     row.tokens_per_s = row.tokens_per_step / seconds if row.tokens_per_step else None
     row.tflops_per_s = row.flops_per_step / seconds / 1e12 if row.flops_per_step else None

@@ -3,7 +3,6 @@
 `eval()` would also turn off checkpointing and change batch norm, and those are what is being checked.
 """
 
-import hashlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +10,8 @@ import torch
 from torch import nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
+
+from stepbench.core.files import short_digest
 
 _LAYERS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.FeatureAlphaDropout)
 _FUNCTIONS = (
@@ -55,4 +56,4 @@ class NoDropoutCalls(TorchFunctionMode):
 def random_state(device: torch.device) -> str:
     """A digest that changes when torch draws a random number."""
     states = [torch.get_rng_state(), *([torch.cuda.get_rng_state(device)] if device.type == "cuda" else [])]
-    return hashlib.sha256(b"".join(state.numpy().tobytes() for state in states)).hexdigest()[:16]
+    return short_digest(b"".join(state.numpy().tobytes() for state in states))

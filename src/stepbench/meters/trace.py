@@ -8,9 +8,10 @@ from dataclasses import dataclass
 
 from torch.autograd.profiler import profile, record_function
 
-from stepbench.meters.clock import MarkedStep
+from stepbench.meters.clock import MarkedStep, no_mark
 
 _MARK = "stepbench::end_of_"
+_LEAD_IN = "lead-in"
 _ALLOCATION = "[memory]"
 _SILENT = "6"  # or the profiler logs each start and stop to stderr
 
@@ -50,6 +51,9 @@ def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool) -> Trac
     with profile(
         profile_memory=cpu_memory, use_device="cuda" if gpu_kernels else None, use_kineto=True
     ) as run:
+        if cpu_memory:  # the profiler reports a free only if it saw the allocation, perhaps a step before
+            step(no_mark)
+            mark(_LEAD_IN)
         step(mark)
     # The raw events: building the profiler's own tree of them takes seconds.
     events = [(event.name(), event) for event in run.kineto_results.events()]  # type: ignore[union-attr]
@@ -59,4 +63,6 @@ def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool) -> Trac
         if (name == _ALLOCATION or name.startswith(_MARK)) and event.device_type().name == "CPU"
     ]
     timeline.sort(key=lambda entry: entry[0])
-    return Trace(frozenset(name for name, _ in events), [what for _, what in timeline])
+    allocations = [what for _, what in timeline]
+    first = allocations.index(_LEAD_IN) + 1 if cpu_memory else 0
+    return Trace(frozenset(name for name, _ in events), allocations[first:])

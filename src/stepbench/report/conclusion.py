@@ -43,7 +43,7 @@ def _without_comparison(rows: Sequence[Row]) -> str:
     if any(row.failed_check for row in rows):
         return "The step gives NaN or infinite values, so do not rely on its time."
     if len(rows) > 1:
-        return "No two measured rows share a model, shape and --phases, so none is compared."
+        return "Nothing is compared: each model, shape and --phases has only one measured row."
     row = rows[0]
     assert row.step_ms is not None
     peak = f" and peaks at {size(row.memory.peak_bytes)}" if row.memory.peak_bytes else ""
@@ -59,7 +59,8 @@ def _one_group(group: Sequence[Row], labels: Labels) -> str:
     if winner := _winner(group):
         assert winner.versus_baseline is not None
         unchecked = "; its mathematics could not be checked" if winner.check.verdict == "skipped" else ""
-        gain = f"{with_interval(winner.versus_baseline)} as fast as the baseline{_memory(winner)}"
+        against = "the non-finite baseline" if baseline.failed_check else "the baseline"
+        gain = f"{with_interval(winner.versus_baseline)} as fast as {against}{_memory(winner)}"
         return f"{name(winner)} gains most{' of those' if failed else ''}{failed}: {gain}{unchecked}"
     if not candidates:
         return "nothing can be recommended: every row but the baseline failed the check"

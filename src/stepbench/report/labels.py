@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stepbench.axes import AXES, group_key
 from stepbench.core.results import Row, Speedup, Timing
@@ -71,7 +71,7 @@ class Labels:
             for (axis, _), text in self._columns[row.id].items()
             if AXES[axis].separates and (text != AXES[axis].default or (axis, axis) in self._between_groups)
         ]
-        return ", ".join([row.model, *shape])
+        return ", ".join([row.model, *shape, *self._terms(row, self._between_groups.__contains__)])
 
     def short_group(self, row: Row) -> str:
         """Only what sets the row's group apart from the others."""
@@ -87,16 +87,20 @@ class Labels:
 
     def shared(self, rows: Sequence[Row]) -> str:
         """What all rows have in common, where it is not the default."""
-        terms = {
-            _term(*column, text): None
-            for row in rows
-            for column, text in self._columns[row.id].items()
-            if column not in self._varying
-            and not AXES[column[0]].separates
-            and column[0] != "optimizer_arg"
-            and row.variant[column[0]] != AXES[column[0]].default
-        }
-        return ", ".join(terms)
+        differing = self._varying | self._between_groups
+        return ", ".join(
+            {term: None for row in rows for term in self._terms(row, lambda c: c not in differing)}
+        )
+
+    def _terms(self, row: Row, wanted: Callable[[tuple[str, str]], bool]) -> list[str]:
+        return [
+            _term(axis, key, text)
+            for (axis, key), text in self._columns[row.id].items()
+            if wanted((axis, key))
+            and not AXES[axis].separates
+            and axis != "optimizer_arg"
+            and row.variant[axis] != AXES[axis].default
+        ]
 
 
 def figure(value: float) -> str:

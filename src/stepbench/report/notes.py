@@ -28,9 +28,11 @@ def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
         yield f"mismatch with row {labels.number(failed.reference)}: {check.reason}"
     elif check.verdict == "non-finite":
         yield f"non-finite: {check.reason}"
-    elif check.reason and row.versus_baseline and (check.verdict == "skipped" or check.loss or check.update):
-        yield f"{'not' if check.verdict == 'skipped' else 'partly'} checked: {check.reason}"
-    if row.versus_baseline and row.versus_baseline.advice:
+    elif check.reason and row.versus_baseline and check.verdict == "skipped":
+        yield f"not checked: {check.reason}"
+    elif check.reason and check.loss:
+        yield f"check: {check.reason}"
+    if row.versus_baseline and row.versus_baseline.advice and not row.failed_check:
         yield f"unclear: {row.versus_baseline.advice}"
     if row.compilation and row.compilation.cold_s is not None:
         breaks, steps = row.compilation.graph_breaks, row.compilation.break_even_steps

@@ -9,7 +9,8 @@ from stepbench.core.results import Check, Difference, Fingerprint, Row, Variant
 from stepbench.core.sketch_table import decode
 from stepbench.study.differences import BY_QUANTITY, badness, same_start
 
-_COARSE = 0.25  # a typical tolerance from which the user is told what a match is worth
+# From a typical tolerance above both, the user is told what a match is worth.
+_COARSE, _COARSE_ROUNDOFFS = 0.02, 64
 
 _Trusted = Sequence[tuple[Row, Fingerprint]]
 
@@ -41,7 +42,7 @@ def check_group(group: Sequence[Row]) -> None:
         for difference in _differences(row.check).values():
             reference = trusted[difference.reference][0].check
             if reference.verdict == "skipped":
-                reference.verdict = "skipped" if row.failed_check else "match"
+                reference.verdict = "match" if row.check.verdict == "match" else "skipped"
                 reference.reason = "other rows are checked against this one."
 
 
@@ -54,22 +55,25 @@ def _check(row: Row, own: Fingerprint, trusted: _Trusted) -> Check:
         what = "loss is" if own.loss is None else "gradients are"
         return Check(verdict="non-finite", reason=f"the first step's {what} NaN or infinite.")
 
-    check, notes = Check(verdict="skipped"), []
+    check, notes = Check(verdict="skipped"), dict[str, str]()
     for quantity, compare in BY_QUANTITY.items():
         for reference, theirs in _references(row, own, trusted, quantity):
             found = compare(reference.id, theirs, own)
             if isinstance(found, str):
-                notes.append(found)
+                notes[quantity] = found
             elif found and badness(found) >= badness(getattr(check, quantity)):
                 setattr(check, quantity, found)
 
     compared = _differences(check)
+    # An update is taken on made-up gradients, so it cannot vouch for a model's own.
+    unseen = [note for quantity, note in notes.items() if quantity not in (*compared, "update")]
     if failed := [_describe(name, found) for name, found in compared.items() if badness(found) > 1]:
         check.verdict, check.reason = "mismatch", "; ".join(failed) + "."
+    elif unseen:
+        check.reason = unseen[0]
     elif compared:
-        check.verdict, check.reason = "match", " ".join(dict.fromkeys(notes + _coarseness(check))) or None
-    elif notes:
-        check.reason = notes[0]
+        remarks = [note for quantity, note in notes.items() if quantity not in compared]
+        check.verdict, check.reason = "match", " ".join(remarks + _coarseness(check.gradients, own)) or None
     elif any(_shared(other, row) for other, _ in trusted):
         check.reason = "its starting weights or batch differ from those of the rows before it."
     else:
@@ -92,15 +96,14 @@ def _references(
             first = False
 
 
-def _coarseness(check: Check) -> list[str]:
-    found = check.gradients
-    if found is None or (found.typical_tolerance or 0) < _COARSE:
+def _coarseness(found: Difference | None, own: Fingerprint) -> list[str]:
+    if not (found and found.typical_tolerance and found.norm_tolerance):
         return []
-    norms = (
-        f"; their norms are held to about {_percent(found.norm_tolerance)}" if found.norm_tolerance else ""
-    )
+    if found.typical_tolerance < max(_COARSE, _COARSE_ROUNDOFFS * own.compute_roundoff):
+        return []
     return [
-        f"rounding alone moves these gradients far, so only a gross error in their direction shows{norms}."
+        f"these gradients are sensitive to rounding, so an error under {_percent(found.typical_tolerance)} "
+        f"in direction or {_percent(found.norm_tolerance)} in norm could pass."
     ]
 
 
@@ -109,6 +112,8 @@ def _describe(quantity: str, found: Difference) -> str:
     what += f" of {found.tensor}" if found.tensor else ""
     if found.error is None:
         return f"{what} is not finite"
+    if not found.tolerance and quantity == "update":
+        return f"{found.tensor} is trained in only one of the two rows"
     return f"{what} is off by {_percent(found.error)} (rounding explains {_percent(found.tolerance)})"
 
 

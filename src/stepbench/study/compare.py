@@ -5,15 +5,16 @@ from collections.abc import Sequence
 
 from stepbench.core.results import PHASES, Comparison, Row
 from stepbench.core.stats import MIN_ROUNDS, SAME_WITHIN, Rule, log_time, rounds_to_settle
-from stepbench.core.summary import startup_s
+from stepbench.core.summary import has_periodic_cost, startup_s
 
 
 def log_ratios(baseline: Row, row: Row, phase: str = "step", before: float = math.inf) -> list[float]:
     """The log of the ratio of throughputs, for each round in which both rows ran."""
     theirs = {process.round: getattr(process, f"{phase}_ms") for process in baseline.processes}
     work = math.log(_work_ratio(baseline, row))
+    by_mean = has_periodic_cost(baseline) or has_periodic_cost(row)
     return [
-        log_time(theirs[process.round]) - log_time(samples) + work
+        log_time(theirs[process.round], by_mean) - log_time(samples, by_mean) + work
         for process in row.processes
         if process.round < before
         and theirs.get(process.round)

@@ -4,6 +4,7 @@ Each function gives a Difference, a sentence on why there is none, or None where
 docs/check.md gives the method, and benchmarks/check_margins.py the room that the margins leave.
 """
 
+import math
 from collections.abc import Callable, Sequence
 
 import numpy as np
@@ -16,7 +17,8 @@ _SCALAR_MARGIN = 8.0  # the noise of one number, such as a loss or a norm, is kn
 _OWN_NOISE_CAP = 4.0  # a noisy variant may widen its own tolerance only this much
 _NO_SIGNAL = 0.5  # noise, as a share of the norm, from which a gradient is mostly rounding error
 _BLIND = 0.5  # a typical tolerance from which a match would say nothing
-_LARGE = 2**14  # entries from which rounding errors average out of a norm
+_MOST_DIRECTIONS = 256  # that a gradient's noise is trusted to spread over
+_SAME_LOSS = 2**-20
 _UPDATE_FLOOR = 2e-4  # Adam's bias correction in fp32 is only this exact
 
 Found = Difference | str | None
@@ -70,25 +72,20 @@ def _gradients(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     noise = np.maximum(noise, usual * scale)
     found = _worst(reference, distances(expected, seen), _MARGIN * noise, norms, names)
 
-    # In a deep 16-bit model rounding turns a gradient by a tenth and more, but hardly changes its length.
-    large = np.flatnonzero(signal & (sizes >= _LARGE))
-    if len(large):
-        lengths = _noise(
-            theirs, ours, np.array(theirs.norm_noise)[in_theirs], np.array(ours.norm_noise)[in_ours]
-        )
-        # Noise at right angles lengthens a vector by the square of its share.
-        floors = [
-            _SCALAR_MARGIN * lengths,
-            noise / 4,
-            noise**2 / np.maximum(norms, 1e-300),
-            _MARGIN * roundoff * norms,
-        ]
-        errors, tolerances = np.abs(seen[:, 0] - norms), np.max(floors, axis=0)
-        by_norm = _worst(reference, errors[large], tolerances[large], norms[large], [names[i] for i in large])
-        typical = {"typical_tolerance": found.typical_tolerance, "norm_tolerance": by_norm.typical_tolerance}
-        found = max(found, by_norm, key=badness).model_copy(update=typical)
+    # Rounding can turn a gradient far, in a deep 16-bit model or where it flips ReLUs, and yet hardly
+    # change its length. So the norms get a tolerance of their own.
+    their_lengths, our_lengths = np.array(theirs.norm_noise)[in_theirs], np.array(ours.norm_noise)[in_ours]
+    allowances = [
+        _SCALAR_MARGIN * _noise(theirs, ours, their_lengths, our_lengths),
+        _MARGIN * roundoff * norms,
+        _MARGIN * noise / np.sqrt(np.clip(sizes, 1, _MOST_DIRECTIONS)),  # its part along the gradient
+        noise * np.divide(noise, norms, out=np.full_like(noise, _MARGIN), where=signal),  # and across it
+    ]
+    by_norm = _worst(reference, np.abs(seen[:, 0] - norms), np.max(allowances, axis=0), norms, names)
+    typical = {"typical_tolerance": found.typical_tolerance, "norm_tolerance": by_norm.typical_tolerance}
+    found = max(found, by_norm, key=badness).model_copy(update=typical)
 
-    if badness(found) <= 1 and min(found.typical_tolerance or 0, found.norm_tolerance or np.inf) > _BLIND:
+    if badness(found) <= 1 and min(found.typical_tolerance or 0, found.norm_tolerance or 0) > _BLIND:
         return "the gradients are too sensitive to rounding to be compared in this precision."
     return _unless_random(theirs, ours, found)
 
@@ -96,7 +93,9 @@ def _gradients(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
 def _update(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     if note := ours.update_note or theirs.update_note:
         return f"the update could not be checked ({note})."
-    if not (theirs.update and ours.update) or theirs.trainable != ours.trainable:
+    if frozen_in_one := set(theirs.trainable) ^ set(ours.trainable):
+        return Difference(reference=reference, error=1, tolerance=0, tensor=ours.names[min(frozen_in_one)])
+    if not (theirs.update and ours.update):
         return None
     expected, seen = decode(theirs.update), decode(ours.update)
     if not np.isfinite(expected).all():
@@ -126,7 +125,9 @@ def _noise(reference: Fingerprint, own: Fingerprint, theirs: Table, ours: Table)
 
 
 def _unless_random(theirs: Fingerprint, ours: Fingerprint, found: Difference) -> Found:
-    if badness(found) > 1 and theirs.random_draws != ours.random_draws:
+    # Draws that leave the loss as it is explain nothing.
+    same_loss = math.isclose(theirs.loss or 0, ours.loss or 0, rel_tol=_SAME_LOSS)
+    if badness(found) > 1 and theirs.random_draws != ours.random_draws and not same_loss:
         return "the model draws random numbers even with dropout off, and the rows draw different ones."
     return found
 

@@ -27,6 +27,9 @@ class Ledger:
         kept = {row.id: row for row in (earlier.rows if earlier else ()) if row.status != "timeout"}
         self.planned = {entry.id: entry for entry in planned}
         self.rows = [kept.get(entry.id) or _blank(entry) for entry in planned]
+        # Only an interrupted round is finished. A new row would be paired with a baseline from another day.
+        self._old_round = self.last_round if any(row.processes for row in self.rows) else None
+        self._interrupted = set(earlier.unfinished if earlier else ())
         self._groups: dict[tuple[object, ...], list[Row]] = {}
         for row in self.rows:
             self._groups.setdefault(self._key(row), []).append(row)
@@ -48,6 +51,7 @@ class Ledger:
             for group in self._groups.values()
             for row in schedule.in_order(schedule.due(_alive(group), self._rule, round_index), round_index)
             if all(process.round != round_index for process in row.processes)
+            and (round_index != self._old_round or row.id in self._interrupted)
         ]
 
     def processes_owed(self, round_index: int) -> dict[str, int]:

@@ -27,24 +27,36 @@ class OutFile:
         except OSError as error:
             raise UsageError(f"--out {path}: cannot write there: {error.strerror}.") from None
         occupied = exists and path.stat().st_size > 0
-        self.earlier = load(path) if resume and occupied else None
+        self._earlier = load(path) if resume and occupied else None
         self._must_set_aside = occupied and not resume
         if resume and not occupied:
             notify(f"{path} holds no results yet, so there is nothing to resume.")
 
-    def require_continuable(self, results: Results, row_ids: set[str]) -> None:
-        assert self.earlier is not None
+    def resumable(self, results: Results, row_ids: set[str]) -> Results | None:
+        """What --resume can keep of the file."""
+        if self._earlier is None:
+            return None
+        self._require_same_run(self._earlier, results, row_ids)
+        then, now = self._earlier.environment.get("models", {}), results.environment["models"]
+        edited = [name for name in then if then[name] != now.get(name, then[name])]
+        for name in edited:
+            self._notify(f"{name} has changed since {self._path} was written, so its rows run again.")
+            self._must_set_aside = True
+        rows = [row for row in self._earlier.rows if row.model not in edited]
+        return self._earlier.model_copy(update={"rows": rows})
+
+    def _require_same_run(self, earlier: Results, results: Results, row_ids: set[str]) -> None:
         refusal = f"cannot resume {self._path}:"
-        if self.earlier.command != results.command:
-            raise UsageError(f"{refusal} it holds the results of `stepbench {self.earlier.command}`.")
+        if earlier.command != results.command:
+            raise UsageError(f"{refusal} it holds the results of `stepbench {earlier.command}`.")
         for part, keys in (("settings", _SAME_SETTINGS), ("environment", _SAME_ENVIRONMENT)):
             for key in keys:
-                then, now = getattr(self.earlier, part).get(key), getattr(results, part).get(key)
+                then, now = getattr(earlier, part).get(key), getattr(results, part).get(key)
                 if then != now:
                     raise UsageError(
                         f"{refusal} its {key} is {then}, and this run's is {now}. Use another --out."
                     )
-        if strays := [row for row in self.earlier.rows if row.id not in row_ids]:
+        if strays := [row for row in earlier.rows if row.id not in row_ids]:
             raise UsageError(
                 f"{refusal} {len(strays)} of its rows, such as {strays[0].id}, are not in this grid. "
                 "Give the same models and axes as before, or more."

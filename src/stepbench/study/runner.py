@@ -70,9 +70,8 @@ class Study:
             self._listener.notice(notice)
 
         self.results.environment.update(facts.environment)
-        earlier = self._out.earlier if self._out else None
-        if self._out and earlier:
-            self._out.require_continuable(self.results, {entry.id for entry in planned})
+        self.results.environment["models"] = {name: found[0].digest for name, found in facts.models.items()}
+        earlier = self._out.resumable(self.results, {entry.id for entry in planned}) if self._out else None
         ledger = Ledger(self.results, planned, self._settings.rounds, earlier)
         self.planned_rows = ledger.rows
         self._listener.planned(ledger.rows)

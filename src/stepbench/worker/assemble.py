@@ -90,9 +90,13 @@ def _make_optimizer(
     model: torch.nn.Module, workload: Workload, variant: Variant, device: torch.device
 ) -> torch.optim.Optimizer:
     """The flags' optimizer, else the function's, else the default. Records the choice in `variant`."""
+    owners = torch.nn.ModuleList(
+        part for part in (model, workload.loss_fn) if isinstance(part, torch.nn.Module)
+    )
+    weights = [weight for weight in owners.parameters() if weight.requires_grad]
     if variant["optimizer"] is None:
         if workload.make_optimizer:
-            theirs = workload.make_optimizer(model)
+            theirs = workload.make_optimizer(model, weights)
             variant.update(optimizer.describe(theirs, device))
             return theirs
         name = optimizer.DEFAULT
@@ -103,7 +107,6 @@ def _make_optimizer(
         )
     elif workload.make_optimizer:
         workload.warnings.append("the optimizer flags replace the function's own optimizer.")
-    weights = [weight for weight in model.parameters() if weight.requires_grad]
     return optimizer.build(
         weights, variant["optimizer"], variant["optimizer_arg"], variant["optimizer_impl"], device
     )

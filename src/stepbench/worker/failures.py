@@ -40,7 +40,10 @@ def classify(error: BaseException, warned: Sequence[str] = ()) -> Outcome:
     if compiler.is_graph_break(error):
         reason = f"the compiler cannot capture the whole graph: {summary(error, 300)}"
         return Outcome(status="unsupported", reason=reason)
-    if isinstance(error, NotImplementedError) and not _user_line(error, innermost_only=True):
+    refusal = isinstance(error, NotImplementedError) or (
+        isinstance(error, ValueError) and "not support" in str(error)
+    )
+    if refusal and not _user_line(error, innermost_only=True):
         return Outcome(status="unsupported", reason=summary(error, 300))
     place = "" if isinstance(error, StepbenchError) else _user_line(error)
     return Outcome(status="error", reason=summary(error) + place)

@@ -4,7 +4,6 @@ It spoils the model. docs/check.md gives the method.
 """
 
 import contextlib
-import hashlib
 import itertools
 from typing import Any
 
@@ -15,6 +14,7 @@ from numpy.typing import ArrayLike
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS
 from stepbench.core.errors import summary
+from stepbench.core.files import short_digest
 from stepbench.core.results import Fingerprint
 from stepbench.core.sketch_table import Table, distances, encode
 from stepbench.meters import dropout
@@ -37,7 +37,7 @@ _LEARNING_RATE_FACTOR = 1000
 
 def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
     noise = Noise(step.device, seed)
-    named = {name: w for name, w in step.model.named_parameters() if w.is_floating_point() or w.is_complex()}
+    named = {name: w for name, w in step.weights.items() if w.is_floating_point() or w.is_complex()}
     weights = list(named.values())
     trainable = {position: weight for position, weight in enumerate(weights) if weight.requires_grad}
     inputs = tensors_in(step.batch)
@@ -51,7 +51,8 @@ def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
         compute_roundoff=max(PRECISIONS[precision].roundoff, _FINEST_ROUNDOFF),
     )
 
-    dropout.zero_rates(step.model)
+    for module in step.modules:
+        dropout.zero_rates(module)
     # A weight of zeros, such as LoRA's B, makes the gradients behind it zero whether right or wrong.
     for position, weight in enumerate(weights):
         if not weight.any():
@@ -66,19 +67,16 @@ def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
 
 
 def _digest(tensors: list[torch.Tensor]) -> str:
-    digest = hashlib.sha256()
-    for tensor in tensors:
-        digest.update(tensor.detach().to_dense().cpu().contiguous().numpy().tobytes())
-    return digest.hexdigest()[:16]
+    return short_digest(b"".join(tensor.detach().to_dense().cpu().numpy().tobytes() for tensor in tensors))
 
 
 class _Pass:
     """Forward and backward from the same buffers and random state every time."""
 
-    def __init__(self, step: Step, trainable: dict[int, torch.nn.Parameter], noise: Noise, seed: int) -> None:
+    def __init__(self, step: Step, trainable: dict[int, torch.Tensor], noise: Noise, seed: int) -> None:
         self._step, self._noise, self._seed = step, noise, seed
         self._trainable = trainable if has_backward(step.phases) else {}
-        self._buffers = [(buffer, buffer.clone()) for buffer in step.model.buffers()]
+        self._buffers = [(buffer, buffer.clone()) for buffer in step.buffers()]
         self._scales = _LOSS_SCALES if step.scaler else [1.0]
         self.mode: contextlib.AbstractContextManager[Any] = contextlib.nullcontext()
         self.random_draws: str | None = None
@@ -110,7 +108,7 @@ class _Pass:
         return loss, gradients / scale
 
 
-def _record_passes(result: Fingerprint, run: _Pass, weights: list[torch.nn.Parameter], noise: Noise) -> None:
+def _record_passes(result: Fingerprint, run: _Pass, weights: list[torch.Tensor], noise: Noise) -> None:
     """The loss and gradients, and how far they move when the weights move by a rounding error."""
     passes = [run()]
     if run.random_draws:
@@ -140,7 +138,7 @@ def _typical(moves: ArrayLike) -> list[float]:
     return [float(f"{value:.3g}") for value in np.atleast_1d(spread)]
 
 
-def _update(step: Step, trainable: dict[int, torch.nn.Parameter], noise: Noise) -> Table:
+def _update(step: Step, trainable: dict[int, torch.Tensor], noise: Noise) -> Table:
     """What the optimizer does to weights and gradients that are the same in every row.
 
     The lines hold the norm of the updated weights, then the projections of the change.

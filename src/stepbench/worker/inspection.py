@@ -56,7 +56,7 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
 
 
 def _count_work(row: Row, step: Step) -> None:
-    row.parameters = sum(weight.numel() for weight in step.model.parameters())
+    row.parameters = sum(weight.numel() for weight in step.weights.values())
     row.trainable_parameters = sum(weight.numel() for weight in step.trainable)
     samples = row.variant["batch"] or count_samples(step.batch)
     tokens = count_tokens(step.batch)
@@ -100,8 +100,8 @@ def _power_w(step: Step, timed: Timed, gpu: Gpu) -> float | None:
 
 def _resident(step: Step, own_process: bool) -> list[torch.Tensor]:
     known = [
-        *step.model.parameters(),
-        *step.model.buffers(),
+        *step.weights.values(),
+        *step.buffers(),
         *step.optimizer_state(),
         *tensors_in(step.batch),
     ]
@@ -112,7 +112,7 @@ def _record_peaks(row: Row, step: Step, used: memory.StepMemory | None) -> None:
     if used is None:
         row.warnings.append("the CUDA graphs were captured before the measurement, so the peak is unknown.")
     row.memory.by_kind = {
-        "parameters": memory.storage_bytes(step.model.parameters(), step.device),
+        "parameters": memory.storage_bytes(step.weights.values(), step.device),
         "gradients": None,
         "optimizer_state": step.optimizer_bytes() if step.optimizer else None,
         "activations": used.activations if used else None,

@@ -20,40 +20,53 @@ def state_restored(step: Step) -> Iterator[None]:
     Every tensor keeps its identity and its address, so the user's references and CUDA graphs stay valid.
     """
     optimizer = step.optimizer
-    weights = list(dict.fromkeys([*step.model.parameters(), *step.trainable]))
-    inputs = tensors_in(step.batch)
-    attributes = [value for module in step.model.modules() for value in vars(module).values()]
-    loose = [value for value in attributes if isinstance(value, torch.Tensor) and value.is_leaf]
-    tensors = dict.fromkeys([*weights, *step.model.buffers(), *loose, *step.optimizer_state(), *inputs])
+    modules = [module for root in step.modules for module in root.modules()]
+    owned = [*step.weights.values(), *tensors_in(step.batch)]
+    loose = [
+        value for module in modules for value in vars(module).values() if isinstance(value, torch.Tensor)
+    ]
+    everything = dict.fromkeys([*owned, *step.buffers(), *loose, *step.optimizer_state()])
+    tensors = tuple(tensor for tensor in everything if tensor.is_leaf and not tensor.is_inference())
     # On the CPU, so that the copies are no part of the GPU's peak.
-    values = [(tensor, tensor.detach().to("cpu", copy=True)) for tensor in tensors]
-    gradients = [(tensor, tensor.grad) for tensor in (*weights, *inputs) if tensor.is_leaf]
+    values = [tensor.detach().to("cpu", copy=True) for tensor in tensors]
+    gradients = [(tensor, tensor.grad) for tensor in owned if tensor.is_leaf]
 
-    containers: list[Any] = [vars(module) for module in step.model.modules()]
+    containers: list[Any] = [vars(module) for module in modules]
     if optimizer:
         containers += [vars(optimizer), *optimizer.param_groups, *optimizer.state.values()]
     containers += [
         value for owner in containers for value in owner.values() if isinstance(value, dict | list)
     ]
     contents = [(container, copy.copy(container)) for container in containers]
-    python_state, numpy_state = random.getstate(), np.random.get_state()
 
-    try:
-        with torch.random.fork_rng([step.device] if step.device.type == "cuda" else []):
-            for tensor, _ in gradients:
-                tensor.grad = None
-            yield
-    finally:
-        for container, content in contents:
-            container.clear()
-            (container.extend if isinstance(container, list) else container.update)(content)
-        for tensor, value in values:
-            if tensor.layout == torch.strided and not _overlaps_itself(tensor):
-                tensor.data.copy_(value)
+    # Callbacks run last to first, and each runs even if another fails.
+    with contextlib.ExitStack() as undo:
+        # So that a backward pass which the user has yet to run does not find its inputs changed.
+        undo.enter_context(torch.autograd.grad_mode._unsafe_preserve_version_counter(tensors))
+        undo.enter_context(torch.random.fork_rng([step.device] if step.device.type == "cuda" else []))
+        undo.callback(random.setstate, random.getstate())
+        undo.callback(np.random.set_state, np.random.get_state())
         for tensor, gradient in gradients:
-            tensor.grad = gradient
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+            undo.callback(setattr, tensor, "grad", gradient)
+            tensor.grad = None
+        for tensor, value in zip(tensors, values, strict=True):
+            undo.callback(_put_back, tensor, value)
+        for container, content in contents:
+            undo.callback(_refill, container, content)
+        yield
+
+
+def _refill(container: Any, content: Any) -> None:
+    container.clear()
+    (container.extend if isinstance(container, list) else container.update)(content)
+
+
+@torch.no_grad()
+def _put_back(tensor: torch.Tensor, value: torch.Tensor) -> None:
+    if tensor.shape != value.shape:  # quantisation observers resize their buffers
+        tensor.data = value.to(tensor.device)
+    elif tensor.layout != torch.strided or not _overlaps_itself(tensor):
+        tensor.copy_(value)
 
 
 def _overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -30,12 +30,22 @@ class Step:
     max_grad_norm: float | None = None
     cuda_graphs: bool = False  # asked for; only a trace shows whether they ran
     last_loss: torch.Tensor | None = field(default=None, init=False)
+    modules: list[nn.Module] = field(init=False)
+    weights: dict[str, torch.Tensor] = field(init=False)  # by name, tied ones once
     trainable: list[torch.Tensor] = field(init=False)
 
     def __post_init__(self) -> None:
-        groups = self.optimizer.param_groups if self.optimizer else []
-        weights = [*self.model.parameters(), *(weight for group in groups for weight in group["params"])]
-        self.trainable = [weight for weight in dict.fromkeys(weights) if weight.requires_grad]
+        self.modules = [self.model]
+        names: dict[torch.Tensor, str] = {weight: name for name, weight in self.model.named_parameters()}
+        if isinstance(self.loss_fn, nn.Module):  # it may hold a head or a temperature
+            self.modules.append(self.loss_fn)
+            for name, weight in self.loss_fn.named_parameters("loss_fn"):
+                names.setdefault(weight, name)
+        for group in self.optimizer.param_groups if self.optimizer else ():
+            for weight in group["params"]:
+                names.setdefault(weight, f"the optimizer's tensor {len(names)}")
+        self.weights = {name: weight for weight, name in names.items()}
+        self.trainable = [weight for weight in names if weight.requires_grad]
 
     def __call__(self, mark: Mark = no_mark) -> None:
         self.compute_gradients(mark)
@@ -102,6 +112,9 @@ class Step:
         """The scale, where a scaler can skip updates. Reading it synchronises."""
         active = self.scaler is not None and self.scaler.is_enabled() and has_update(self.phases)
         return self.scaler.get_scale() if self.scaler and active else None
+
+    def buffers(self) -> list[torch.Tensor]:
+        return [buffer for module in self.modules for buffer in module.buffers()]
 
     def optimizer_state(self) -> list[torch.Tensor]:
         return tensors_in(list(self.optimizer.state.values())) if self.optimizer else []

@@ -15,6 +15,7 @@ from torch import nn
 
 from stepbench.axes import attention, precision, shape
 from stepbench.core.errors import UnsupportedError, UsageError, summary, unknown
+from stepbench.core.files import short_digest
 from stepbench.core.job import ModelFacts
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
@@ -36,7 +37,9 @@ def describe(spec: ModelSpec) -> ModelFacts:
         if name in named
     }
     set_keys = None if takes_any else [name for name in named if name not in _PROVIDED]
-    return ModelFacts(defaults=defaults, set_keys=set_keys, is_function=True)
+    source = getattr(_import(spec.location), "__file__", None)
+    digest = short_digest(Path(source).read_bytes() if source else b"")
+    return ModelFacts(digest=digest, defaults=defaults, set_keys=set_keys, is_function=True)
 
 
 def require_arguments(spec: ModelSpec, overrides: dict[str, Any]) -> None:
@@ -92,9 +95,11 @@ def _unpack(spec: ModelSpec, built: object) -> tuple[nn.Module, Any, Any, Any]:
     )
 
 
-def _call_factory(factory: Callable[..., object], model: nn.Module) -> torch.optim.Optimizer:
+def _call_factory(
+    factory: Callable[..., object], model: nn.Module, weights: list[nn.Parameter]
+) -> torch.optim.Optimizer:
     wants_model = next(iter(inspect.signature(factory).parameters), None) in _MODEL_NAMES
-    optimizer = factory(model if wants_model else [p for p in model.parameters() if p.requires_grad])
+    optimizer = factory(model if wants_model else weights)
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"the optimizer factory returned {type(optimizer).__name__}, not an optimizer.")
     return optimizer

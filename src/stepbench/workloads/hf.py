@@ -9,6 +9,7 @@ from torch import nn
 
 from stepbench.axes import attention, precision, shape
 from stepbench.core.errors import UnsupportedError, UsageError, summary
+from stepbench.core.files import short_digest
 from stepbench.core.job import ModelFacts
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.presets import PRESETS
@@ -44,6 +45,7 @@ def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings) -> 
     if isinstance(getattr(config, "image_size", None), int):
         defaults["image_size"] = config.image_size
     return ModelFacts(
+        digest=short_digest(hf_config.load(spec, {}, settings.trust_remote_code).to_json_string().encode()),
         defaults={name: defaults[name] for name in task.shape},
         set_keys=hf_config.settable_keys(config),
         max_seq=max_seq,
@@ -75,7 +77,9 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
             raise
         raise UnsupportedError(summary(error, 300)) from error
     if attention_implementation(model) != wanted:
-        raise UnsupportedError(f"transformers chose {attention_implementation(model)} in place of {wanted}.")
+        raise UnsupportedError(
+            f"the model has {attention_implementation(model) or 'no'} attention, not {wanted}."
+        )
     # Left unset, it is looked up with a logger call that breaks the compiled graph.
     if task is hf_tasks.CAUSAL and getattr(model, "loss_type", "") is None:
         model.loss_type = "ForCausalLM"

@@ -1,5 +1,6 @@
 """What a model is made of, found from its structure and never from its name."""
 
+import re
 import sys
 from collections import Counter
 from typing import Any
@@ -42,7 +43,13 @@ def transformers_models(model: nn.Module) -> list[Any]:
 
 
 def attention_implementation(model: nn.Module) -> str | None:
-    names = {found.config._attn_implementation for found in transformers_models(model)}
+    """None for a model without attention too, whose config says `eager` all the same."""
+    names = {
+        found.config._attn_implementation
+        for found in transformers_models(model)
+        if found.config._attn_implementation != "eager"
+        or any(re.search("Attention|Attn", type(module).__name__) for module in found.modules())
+    }
     return "+".join(sorted(names)) or None
 
 

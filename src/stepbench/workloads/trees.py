@@ -41,6 +41,7 @@ def tensors_in(tree: Any) -> list[torch.Tensor]:
 def move(tree: Any, device: torch.device, float_dtype: torch.dtype | None = None) -> Any:
     def move_one(tensor: torch.Tensor) -> torch.Tensor:
         dtype = float_dtype if tensor.is_floating_point() else None
-        return tensor.detach().to(device=device, dtype=dtype).requires_grad_(tensor.requires_grad)
+        # Copied even on a CPU, or a slice would keep its whole data set in the step's memory.
+        return tensor.detach().to(device=device, dtype=dtype, copy=True).requires_grad_(tensor.requires_grad)
 
     return map_tensors(move_one, tree)

@@ -22,7 +22,7 @@ class Workload:
     model: nn.Module
     batch: Any
     loss_fn: LossFn = model_loss
-    make_optimizer: Callable[[nn.Module], torch.optim.Optimizer] | None = None
+    make_optimizer: Callable[[nn.Module, list[nn.Parameter]], torch.optim.Optimizer] | None = None
     attention: str | None = None  # transformers' implementation, where the model is one of its own
     warnings: list[str] = field(default_factory=list)
 
