@@ -41,7 +41,7 @@ def check_group(group: Sequence[Row]) -> None:
         # A reference has nothing before it, so it is vouched for by the rows that agree with it.
         for difference in _differences(row.check).values():
             reference = trusted[difference.reference][0].check
-            if reference.verdict == "skipped":
+            if reference.verdict == "skipped" and not _differences(reference):
                 reference.verdict = "match" if row.check.verdict == "match" else "skipped"
                 reference.reason = "other rows are checked against this one."
 

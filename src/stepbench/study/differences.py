@@ -46,8 +46,8 @@ def _loss(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     assert theirs.loss is not None and ours.loss is not None
     noise = _noise(theirs, ours, np.array([theirs.loss_noise]), np.array([ours.loss_noise]))
     size = np.array([abs(theirs.loss)])
-    # The loss itself may be rounded to the arithmetic's type.
-    tolerance = np.maximum(_SCALAR_MARGIN * noise, 2 * _roundoff(theirs, ours) * size)
+    # The loss itself may be rounded to the arithmetic's type, where one last digit is up to two roundoffs.
+    tolerance = np.maximum(_SCALAR_MARGIN * noise, _MARGIN * _roundoff(theirs, ours) * size)
     found = _worst(reference, np.array([abs(ours.loss - theirs.loss)]), tolerance, size)
     return _unless_random(theirs, ours, found)
 

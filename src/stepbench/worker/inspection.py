@@ -86,7 +86,7 @@ def _finiteness(step: Step, timed: Timed) -> Check:
         step.clear_gradients()
         if not finite:
             return Check(verdict="non-finite", reason="the gradients are NaN or infinite.")
-    return Check(verdict="skipped", reason="there is no other row to compare with.")
+    return Check(verdict="skipped", reason="no other row computes the same thing.")
 
 
 def _power_w(step: Step, timed: Timed, gpu: Gpu) -> float | None:
