@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import datetime
 import itertools
-import statistics
 import time
 from collections.abc import Iterator
 from typing import Literal
@@ -14,6 +13,7 @@ from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.job import Facts, RowJob
 from stepbench.core.results import Results, Row
 from stepbench.study import grid
+from stepbench.study.durations import Durations
 from stepbench.study.launcher import Launcher, OutOfTime
 from stepbench.study.ledger import Ledger
 from stepbench.study.out_file import OutFile
@@ -37,7 +37,7 @@ class Study:
             if self._settings.out
             else None
         )
-        self._seconds: dict[str, list[float]] = {}  # how long each row's processes took
+        self._durations = Durations()
         self._input_errors: list[str | None] = []
         self.planned_rows: list[Row] = []
         self.results = Results(
@@ -116,20 +116,15 @@ class Study:
             if not rows and round_index > first:
                 return
             for row in rows:
-                # Its first process does more than the later ones, so only those predict the next.
-                known = self._seconds.get(row.id, [])[1:]
-                if time.monotonic() + min(known, default=0) >= self._deadline:
+                if time.monotonic() + self._durations.least(row) >= self._deadline:
                     raise OutOfTime
                 yield row, round_index
 
     def _announce(self, ledger: Ledger, row: Row, round_index: int, done: int) -> None:
         owed = ledger.processes_owed(round_index)
-        firsts = [seconds[0] for seconds in self._seconds.values()]
-        seconds_left = None
-        if firsts:
-            usual = statistics.median(firsts)
-            total = sum(count * self._seconds.get(row_id, [usual])[-1] for row_id, count in owed.items())
-            seconds_left = max(0.0, min(total, self._deadline - time.monotonic()))
+        seconds_left = self._durations.seconds_left(ledger.rows, owed)
+        if seconds_left is not None:
+            seconds_left = max(0.0, min(seconds_left, self._deadline - time.monotonic()))
         self._listener.started(row, round_index, done, sum(owed.values()), seconds_left)
 
     def _run_process(self, launcher: Launcher, ledger: Ledger, row: Row, round_index: int) -> None:
@@ -140,7 +135,7 @@ class Study:
         ledger.record(row, round_index, outcome)
         self._save(ledger)
         self._check_if_owed(launcher, ledger, row)
-        self._seconds.setdefault(row.id, []).append(time.monotonic() - start)
+        self._durations.record(row, time.monotonic() - start)
 
     def _check_if_owed(self, launcher: Launcher, ledger: Ledger, row: Row) -> None:
         """In a process of its own, where the one that timed the row did not take its fingerprint."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from pydantic import TypeAdapter
 
+from stepbench.core.errors import StepbenchError
 from stepbench.core.files import write_atomically
 from stepbench.core.job import DescribeJob, DoctorJob, Job, Outcome
 from stepbench.core.protocol import JOB_FILE, OUTCOME_FILE
@@ -30,8 +31,9 @@ def main(folder: Path) -> None:
         for outcome in _outcomes(job):
             write_atomically(folder / OUTCOME_FILE, outcome.model_dump_json())
     except BaseException as error:  # sys.exit() in the user's code too
-        with contextlib.suppress(Exception):
-            traceback.print_exc()
+        if error.__cause__ or not isinstance(error, StepbenchError):  # else the reason says it all
+            with contextlib.suppress(Exception):
+                traceback.print_exc()
         write_atomically(folder / OUTCOME_FILE, classify(error, warned).model_dump_json())
 
 
