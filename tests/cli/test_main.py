@@ -107,3 +107,12 @@ def test_models_and_doctor():
     assert "124,439,808" in command("models").stdout
     done = command("doctor")
     assert done.returncode == 0 and "SDPA kernels" in done.stdout and "math" in done.stdout
+
+
+def test_the_parent_starts_no_blas_threads_and_leaves_the_environment_alone():
+    code = (
+        "import os, psutil; from stepbench.cli.main import main; before = dict(os.environ); "
+        "main(['run', 'no-such-model']); import numpy, scipy.special; "
+        "print(psutil.Process().num_threads(), before == dict(os.environ))"
+    )
+    assert subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout == "1 True\n"

@@ -4,6 +4,7 @@ import argparse
 import time
 
 from stepbench.axes import AXES
+from stepbench.cli.quiet import import_numerics_without_threads
 from stepbench.core.settings import SETTINGS, flag
 
 
@@ -35,6 +36,7 @@ def _add(group: "argparse._ArgumentGroup", name: str, metavar: str | None, help:
 
 def execute(arguments: argparse.Namespace) -> int:
     started = time.monotonic()
+    import_numerics_without_threads()
     from rich.console import Console
 
     from stepbench.report.progress import ConsoleProgress
