@@ -212,3 +212,28 @@ def keeping():
         return mean_square(model, x)
 
     return linear()[0], torch.randn(10**5, 64)[:8], loss_fn
+
+
+class SplitProduct(torch.autograd.Function):
+    """A head whose backward pass adds `parts` partial sums in 16 bits where cuBLAS would be allowed to."""
+
+    @staticmethod
+    def forward(ctx, x, weight, parts):
+        ctx.weight, ctx.parts = weight, parts
+        return x @ weight.T
+
+    @staticmethod
+    def backward(ctx, gradient):
+        parts = ctx.parts if torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction else 1
+        pairs = zip(gradient.chunk(parts, 1), ctx.weight.chunk(parts), strict=True)
+        return sum(left @ right for left, right in pairs), None, None
+
+
+def split_head(parts=1):
+    model, head = nn.LayerNorm(64), (0.02 * torch.randn(8192, 64)).bfloat16()
+    labels = torch.randint(len(head), (2048,))
+
+    def loss_fn(model, x):
+        return functional.cross_entropy(SplitProduct.apply(model(x), head, parts).float(), labels)
+
+    return model, torch.randn(len(labels), 64) + torch.randn(64), loss_fn

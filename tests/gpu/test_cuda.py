@@ -52,6 +52,12 @@ def test_every_precision_matches_fp32(on_gpu):
     assert all(row.check.gradients.error > 0 for row in results.rows[1:])
 
 
+def test_a_head_that_cublas_splits_over_the_vocabulary_matches_fp32(on_gpu):
+    # On an H100, left to itself, this shape's backward product puts all gradients 4% off.
+    rows = on_gpu("gpt2", batch=8, seq=512, precision="fp32,bf16-mixed").rows
+    assert rows[1].check.verdict == "match", rows[1].check.reason
+
+
 def test_optimizer_implementations_match_and_fp16_weights_go_non_finite(on_gpu):
     assert verdicts(on_gpu("mini-llama", optimizer_impl="loop,foreach,fused")) == ["match"] * 3
     assert verdicts(on_gpu("mini-llama", precision="fp16-true", optimizer_impl="foreach")) == ["non-finite"]

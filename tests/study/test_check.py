@@ -87,3 +87,8 @@ def test_faults_in_the_loss_module_beside_a_random_draw_or_by_freezing_are_found
     assert rows[1].check.gradients.tensor == "loss_fn.weight"
     assert rows[3].check.reason == "loss_fn.bias is trained in only one of the two rows."
     assert rows[0].parameters == 64 * 64 + 2 * 65
+
+
+def test_a_product_that_cublas_may_sum_in_16_bits_is_no_mismatch(run):
+    results = run(user("split_head"), precision="bf16-true", set="parts=1,32", warmup=0, steps=1)
+    assert results.rows[1].check.gradients.error == 0

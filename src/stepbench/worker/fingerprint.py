@@ -12,7 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from stepbench.axes.phases import has_backward
-from stepbench.axes.precision import PRECISIONS
+from stepbench.axes.precision import PRECISIONS, dtypes, exact_partial_sums
 from stepbench.core.errors import summary
 from stepbench.core.files import short_digest
 from stepbench.core.results import Fingerprint
@@ -53,6 +53,9 @@ def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
 
     for module in step.modules:
         dropout.zero_rates(module)
+    # The long sums, over vocabulary and tokens, are in backward. In forward the switch would recompile.
+    if dtypes(precision) != (torch.float32, None):
+        step.around_backward = exact_partial_sums
     # A weight of zeros, such as LoRA's B, makes the gradients behind it zero whether right or wrong.
     for position, weight in enumerate(weights):
         if not weight.any():

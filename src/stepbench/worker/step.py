@@ -1,6 +1,7 @@
 """The training step itself."""
 
 import contextlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,6 +30,7 @@ class Step:
     accumulate: int = 1
     max_grad_norm: float | None = None
     cuda_graphs: bool = False  # asked for; only a trace shows whether they ran
+    around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     last_loss: torch.Tensor | None = field(default=None, init=False)
     modules: list[nn.Module] = field(init=False)
     weights: dict[str, torch.Tensor] = field(init=False)  # by name, tied ones once
@@ -89,7 +91,8 @@ class Step:
             loss = loss * loss_scale
         elif self.scaler:
             loss = self.scaler.scale(loss)
-        loss.backward()
+        with self.around_backward():
+            loss.backward()
 
     def update(self, scaled: bool = True) -> None:
         assert self.optimizer is not None
