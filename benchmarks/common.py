@@ -9,5 +9,5 @@ from stepbench.study.runner import Study
 class Bench(Launcher):
     """`stepbench.run`, with the imports paid once for all calls."""
 
-    def run_grid(self, model, **options):
-        return Study(make_request([model], options), Listener()).run(self)
+    def run_grid(self, model, command="run", **options):
+        return Study(make_request([model], options, command), Listener()).run(self)

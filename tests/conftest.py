@@ -37,10 +37,10 @@ def launcher():
 def run(launcher):
     """`stepbench.run` with real workers, but one server for all tests and as few steps as will do."""
 
-    def run_grid(*models, listener=None, **options):
+    def run_grid(*models, listener=None, command="run", **options):
         options = {"device": "cpu", "rounds": 1, "warmup": 1, "steps": 2, **options}
-        return Study(make_request(models, options), Listener() if listener is None else listener).run(
-            launcher
-        )
+        return Study(
+            make_request(models, options, command), Listener() if listener is None else listener
+        ).run(launcher)
 
     return run_grid

@@ -1,4 +1,5 @@
 import io
+import json
 import random
 from pathlib import Path
 
@@ -13,10 +14,17 @@ from stepbench.study.grid import Planned
 from stepbench.study.ledger import Ledger
 
 ROOT = Path(__file__).parents[1]
+TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
 
 
 def user(function):
     return f"{ROOT / 'tests' / 'user_models.py'}:{function}"
+
+
+def config_file(folder, **fields):
+    path = folder / "config.json"
+    path.write_text(json.dumps({**TINY, **fields}, indent=1), encoding="utf-8-sig", newline="\r\n")
+    return path
 
 
 def verdicts(results):

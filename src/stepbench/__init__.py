@@ -7,12 +7,12 @@ from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.version import __version__
 
 if TYPE_CHECKING:
-    from stepbench.api import run
+    from stepbench.api import optim, run
     from stepbench.core.results import Results, Row
     from stepbench.core.store import load
     from stepbench.inprocess import measure
 
-__all__ = ["Results", "Row", "StepbenchError", "UsageError", "__version__", "load", "measure", "run"]
+__all__ = ["Results", "Row", "StepbenchError", "UsageError", "__version__", "load", "measure", "optim", "run"]
 
 # Imported on first use: `import stepbench` is quick, and never imports torch.
 _HOMES = {
@@ -20,6 +20,7 @@ _HOMES = {
     "Row": "core.results",
     "load": "core.store",
     "measure": "inprocess",
+    "optim": "api",
     "run": "api",
 }
 

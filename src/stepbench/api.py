@@ -10,6 +10,7 @@ from rich.console import Console
 from stepbench.core.results import Results
 from stepbench.report.progress import ConsoleProgress
 from stepbench.report.terminal import print_plan
+from stepbench.study.commands import Command
 from stepbench.study.progress import Listener
 from stepbench.study.request import make_request
 from stepbench.study.runner import Study
@@ -30,6 +31,7 @@ def run(
     batch: Values[int] = None,
     seq: Values[int] = None,
     image_size: Values[int] = None,
+    audio_seconds: Values[float] = None,
     padding: Values[float] = None,
     phases: Values[str] = None,
     precision: Values[str] = None,
@@ -68,9 +70,42 @@ def run(
 
     Raises UsageError for a bad request. A row that fails is a row with a status, and raises nothing.
     """
-    options = {name: value for name, value in locals().items() if name not in ("models", "progress")}
+    return _study("run", **locals())
+
+
+def optim(
+    *models: str | Path | Sequence[str | Path],
+    precision: Values[str] = None,
+    optimizer: Values[str] = None,
+    optimizer_arg: Assignments = None,
+    optimizer_impl: Values[str] = None,
+    train: Values[str] = None,
+    set: Assignments = None,
+    device: object = None,
+    out: str | Path | None = None,
+    resume: bool | None = None,
+    trace: str | Path | None = None,
+    config: str | Path | None = None,
+    rounds: int | None = None,
+    warmup: int | None = None,
+    steps: int | None = None,
+    time_limit: float | None = None,
+    timeout: float | None = None,
+    seed: int | None = None,
+    trust_remote_code: bool | None = None,
+    dry_run: bool | None = None,
+    progress: bool = True,
+) -> Results:
+    """Measure the optimizer's step alone, over each model's parameter shapes.
+
+    The keywords are the flags of `stepbench optim`, and behave as those of `run`.
+    """
+    return _study("optim", **locals())
+
+
+def _study(command: Command, models: Sequence[Any], progress: bool, **options: Any) -> Results:
     named = [model for entry in models for model in (entry if isinstance(entry, list | tuple) else [entry])]
-    request = make_request(named, options)
+    request = make_request(named, options, command)
     with ConsoleProgress() if progress else _NoticesOnly() as listener:
         study = Study(request, listener)
         results = study.run()

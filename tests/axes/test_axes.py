@@ -10,7 +10,7 @@ import stepbench
 from stepbench import axes
 from stepbench.axes import AXES, preserved, row_id
 from stepbench.axes.base import Axis
-from stepbench.core.settings import SETTINGS
+from stepbench.study.commands import AXES_OF, SETTINGS_OF
 
 json_values = st.recursive(
     st.none() | st.booleans() | st.integers() | st.text(),
@@ -86,6 +86,7 @@ def test_what_each_axis_preserves(change, expected):
     assert preserved(variant(), variant(**change)) == expected
 
 
-def test_the_python_function_takes_every_flag():
-    keywords = set(inspect.signature(stepbench.run).parameters)
-    assert keywords == {*AXES, *SETTINGS, "models", "config", "progress"}
+@pytest.mark.parametrize("command", AXES_OF)
+def test_the_python_function_takes_every_flag(command):
+    keywords = set(inspect.signature(getattr(stepbench, command)).parameters)
+    assert keywords == {*AXES_OF[command], *SETTINGS_OF[command], "models", "config", "progress"}

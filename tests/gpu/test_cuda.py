@@ -97,6 +97,44 @@ def test_flex_attention_runs_and_counts_the_same_flops(on_gpu):
     assert (flex.check.verdict, flex.flops_per_step) == ("match", sdpa.flops_per_step)
 
 
+def test_optim_counts_kernels_and_graphs_a_compiled_step_without_copying_gradients(on_gpu):
+    results = on_gpu("mini-bert", command="optim", optimizer_impl="loop,foreach,fused,compiled")
+    loop, foreach, fused, compiled = results.rows
+    assert verdicts(results) == ["match"] * 4, [row.reason for row in results.rows]
+    assert (
+        loop.kernel_launches > 5 * loop.observed["tensors"] > foreach.kernel_launches > fused.kernel_launches
+    )
+    assert compiled.observed["cuda_graphs"] and compiled.kernel_launches < loop.observed["tensors"]
+    assert compiled.memory.by_kind["temporaries"] < compiled.memory.by_kind["gradients"] / 2
+    assert foreach.memory.by_kind["temporaries"] >= foreach.memory.by_kind["parameters"]
+    assert fused.memory.by_kind["temporaries"] < 10_000
+    assert results.environment["copy_gb_per_s"] > 100
+
+
+@pytest.mark.parametrize("command", ["run", "optim"])
+def test_apex_matches_torch(on_gpu, command):
+    options = {
+        "optimizer": "adamw,adam,sgd",
+        "optimizer_arg": "weight_decay=0.1",
+        "optimizer_impl": "loop,apex",
+    }
+    results = on_gpu("mini-llama", command=command, **options)
+    if results.rows[1].status == "unsupported":
+        pytest.skip(results.rows[1].reason)
+    assert verdicts(results) == ["match"] * 6
+
+
+def test_a_compiled_optimizer_trains_with_a_loss_scaler(on_gpu):
+    results = on_gpu(user("attention"), precision="fp16-mixed", optimizer_impl="loop,compiled")
+    assert verdicts(results) == ["match"] * 2
+    assert results.rows[1].compilation.graphs and results.rows[1].processes[0].updates == 5
+
+
+def test_models_of_every_source_train_under_fp16_autocast(on_gpu):
+    results = on_gpu("mini-t5", "mini-clip", "timm:test_vit", precision="fp32,fp16-mixed")
+    assert verdicts(results) == ["match"] * 6
+
+
 def test_running_out_of_gpu_memory_is_a_row(on_gpu):
     rows = on_gpu(user("gpu_work"), set={"size": 256, "grow_gb": [4000, 0]}).rows
     assert [row.status for row in rows] == ["oom", "ok"]

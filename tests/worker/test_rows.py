@@ -94,7 +94,7 @@ def test_warm_up_and_steps_adapt_to_the_step(run):
         ("mini-gpt2", {"attention": "sdpa:cudnn"}, "no allowed SDPA kernel"),
         ("mini-bert", {"attention": "flex_attention"}, "dropout"),
         (user("linear"), {"attention": "sdpa:math"}, "never calls SDPA"),
-        (user("attention"), {"attention": "eager"}, "needs a transformers model"),
+        (user("attention"), {"attention": "eager"}, "needs a transformers or timm model"),
         (user("linear"), {"precision": "tf32"}, "NVIDIA"),
         (user("linear"), {"checkpointing": "on"}, "no repeated blocks"),
         (user("linear"), {"compile": "blocks"}, "no repeated blocks"),

@@ -1,39 +1,15 @@
-import json
-
 import pytest
 import torch
 import transformers
-from helpers import user, verdicts
+from helpers import TINY, config_file, user, verdicts
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from stepbench import UsageError
 from stepbench.core.model_spec import parse_model
-from stepbench.core.presets import PRESETS
-from stepbench.workloads import hf_config, hf_tasks
-from stepbench.workloads.structure import enter_train_mode, repeated_blocks
-
-TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
-
-
-def config_file(folder, **fields):
-    path = folder / "config.json"
-    path.write_text(json.dumps({**TINY, **fields}, indent=1), encoding="utf-8-sig", newline="\r\n")
-    return path
-
-
-@pytest.mark.parametrize("name", PRESETS)
-def test_presets_are_what_they_say(name):
-    config = hf_config.load(parse_model(name), {}, trust_remote_code=False)
-    with torch.device("meta"):
-        model = hf_tasks.find_task(name, config).loader.from_config(config)
-    assert (type(model).__name__, model.num_parameters()) == (
-        PRESETS[name].architecture,
-        PRESETS[name].parameters,
-    )
-    assert len(repeated_blocks(model)) == config.num_hidden_layers
-    assert config.use_cache is False
-    assert not name.startswith("mini") or model.num_parameters() < 2_000_000
+from stepbench.workloads.hf import config as hf_config
+from stepbench.workloads.hf import text
+from stepbench.workloads.structure import enter_train_mode
 
 
 def test_set_reaches_aliases_and_derived_fields():
@@ -45,7 +21,7 @@ def test_set_reaches_aliases_and_derived_fields():
 def test_padding_is_the_share_that_was_asked_for(batch, seq, share):
     total = round(batch * seq * (1 - share))
     assume(total >= 2 * batch)
-    lengths = hf_tasks.real_lengths(batch, seq, share)
+    lengths = text.real_lengths(batch, seq, share)
     assert sum(lengths) == total and 2 <= min(lengths) <= max(lengths) <= seq
 
 
@@ -102,7 +78,7 @@ def test_a_hub_id_needs_only_its_config(run):
         ({}, "no model_type"),
         ({"model_type": "lama"}, "Did you mean 'llama'"),
         ({"model_type": "theirs", "auto_map": {"AutoConfig": "code.Config"}}, "--trust-remote-code"),
-        ({"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}, "def build"),
+        ({"model_type": "bert", "architectures": ["BertForMultipleChoice"]}, "def build"),
     ],
 )
 def test_a_config_that_cannot_be_used_says_why(run, tmp_path, fields, message):
@@ -131,7 +107,7 @@ def test_a_function_in_a_module_brings_its_optimizer_unless_flags_replace_it(run
     (theirs,) = run("user_models:with_optimizer").rows
     assert (theirs.variant["optimizer_impl"], theirs.variant["optimizer_arg"]["lr"]) == ("loop", 1e-4)
     (ours,) = run("user_models:with_optimizer", optimizer="sgd").rows
-    assert ours.variant["optimizer"] == "sgd" and "replace the function's own" in ours.warnings[0]
+    assert ours.variant["optimizer"] == "sgd" and "replace the model's own" in ours.warnings[0]
 
 
 def test_train_mode_reaches_a_wrapped_pretrained_model_but_not_parts_frozen_on_purpose():

@@ -33,6 +33,7 @@ AXES: dict[str, Axis] = {
         shape.BATCH,
         shape.SEQ,
         shape.IMAGE_SIZE,
+        shape.AUDIO_SECONDS,
         shape.PADDING,
         phases.AXIS,
         precision.AXIS,
@@ -58,6 +59,10 @@ def row_id(model: str, variant: Variant) -> str:
     digest = hashlib.sha256(json.dumps([model, chosen], sort_keys=True).encode()).hexdigest()
     stem = re.sub(r"[^A-Za-z0-9]+", "-", model)[-40:].strip("-") or "model"
     return f"{stem}-{digest[:10]}"
+
+
+def uses_compiler(variant: Variant) -> bool:
+    return variant["compile"] not in ("off", None) or variant["optimizer_impl"] == "compiled"
 
 
 def group_key(model: str, variant: Variant) -> tuple[object, ...]:

@@ -44,7 +44,7 @@ def _parse(raw: object) -> str:
 def _resolve(value: str | None, variant: Variant, context: Context) -> str | None:
     if value is None:
         return context.model.attention
-    names = dict.fromkeys([*_COMMON, *(context.facts.attention_names or ())])
+    names = dict.fromkeys([*_COMMON, *context.model.attention_names])
     # The user's function may register a name of its own when it is called.
     may_be_theirs = context.model.is_function and not nearest(value, names, cutoff=0.75)
     if implementation(value) not in names and "/" not in value and not may_be_theirs:

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
 
+from stepbench.axes import apex
 from stepbench.axes.base import ALL_BUT_UPDATE, Axis, KeyedAxis
 from stepbench.axes.phases import has_update
 from stepbench.core import parse
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 DEFAULT = "adamw"
 # Small, so that hundreds of steps on one batch leave the weights in an ordinary range.
 _LEARNING_RATE = 1e-5
+IMPLEMENTATIONS = ("loop", "foreach", "fused", "compiled", "apex")
 _IMPL_SWITCHES = ("fused", "foreach")
 # A planned row's values where the user's function may bring the optimizer.
 UNSET: dict[str, Any] = {"optimizer": None, "optimizer_arg": {}, "optimizer_impl": None}
@@ -28,7 +30,7 @@ UNSET: dict[str, Any] = {"optimizer": None, "optimizer_arg": {}, "optimizer_impl
 def _resolve_name(value: str | None, variant: Variant, context: Context) -> str | None:
     if not has_update(variant["phases"]):
         return None
-    if context.model.is_function and context.given.isdisjoint(UNSET):
+    if context.model.may_bring_optimizer and context.given.isdisjoint(UNSET):
         return None  # the function may bring its own, which only the worker finds out
     return value or DEFAULT
 
@@ -78,8 +80,8 @@ ARG = KeyedAxis(
 IMPL = Axis(
     name="optimizer_impl",
     metavar="IMPL",
-    help="loop, foreach, fused (default: fused where it exists)",
-    parse=parse.choice(("loop", "foreach", "fused"), {"for-loop": "loop"}),
+    help="loop, foreach, fused, compiled, apex (default: fused where it exists)",
+    parse=parse.choice(IMPLEMENTATIONS, {"for-loop": "loop"}),
     resolve=_resolve_impl,
     self_explaining=True,
 )
@@ -110,11 +112,15 @@ def arguments(name: str) -> list[str]:
 
 
 def implementations(name: str, device: torch.device) -> list[str]:
-    """Those that exist on the device, with the default first."""
+    """torch's own that exist on the device, with the default first."""
     names = inspect.signature(find_class(name)).parameters
     fused = ["fused"] if "fused" in names and _fused_runs(name, device) else []
     foreach = ["foreach"] if "foreach" in names else []
     return fused + (["loop", *foreach] if device.type == "cpu" else [*foreach, "loop"])
+
+
+def all_implementations(name: str, device: torch.device) -> list[str]:
+    return [*implementations(name, device), "compiled", *([] if apex.obstacle(name, device) else ["apex"])]
 
 
 def _fused_runs(name: str, device: torch.device) -> bool:
@@ -139,25 +145,43 @@ def require_plain_step(cls: Any) -> None:
 
 
 def build(
-    parameters: Iterable[torch.Tensor], name: str, args: Mapping[str, Any], impl: str, device: torch.device
+    parameters: Iterable[torch.Tensor],
+    name: str,
+    args: Mapping[str, Any],
+    impl: str,
+    device: torch.device,
+    cuda_graphs: bool = False,
 ) -> torch.optim.Optimizer:
-    cls = find_class(name)
-    available = implementations(name, device)
-    if impl not in available:
+    """`cuda_graphs` is for a compiled optimizer whose gradients keep their addresses."""
+    import torch
+
+    cls, available = find_class(name), implementations(name, device)
+    require_plain_step(cls)
+    keywords = {key: tuple(value) if isinstance(value, list) else value for key, value in args.items()}
+    if impl == "apex":
+        if obstacle := apex.obstacle(name, device):
+            raise UnsupportedError(obstacle)
+    elif impl == "compiled":
+        if "lr" in keywords:  # a float would be built into the code, so that no scheduler could change it
+            keywords["lr"] = torch.tensor(float(args["lr"]), device=device)
+        if device.type == "cuda" and "capturable" in arguments(name):
+            keywords["capturable"] = True
+    elif impl not in available:
         raise UnsupportedError(
             f"{cls.__name__} has no {impl} implementation here, only {', '.join(available)}."
         )
-    require_plain_step(cls)
-    keywords = {key: tuple(value) if isinstance(value, list) else value for key, value in args.items()}
-    # Named even for the loop: left to itself, torch picks foreach on CUDA.
-    if impl == "fused":
+    elif impl == "fused":
         keywords["fused"] = True
-    elif "foreach" in available:
+    elif "foreach" in available:  # named even for the loop: left to itself, torch picks foreach on CUDA
         keywords["foreach"] = impl == "foreach"
+
     try:
-        return cast("torch.optim.Optimizer", cls(parameters, **keywords))
+        built = cls(parameters, **keywords)
     except (TypeError, ValueError, IndexError) as error:
         raise UsageError(f"{cls.__name__} rejects {dict(args)}: {summary(error)}") from None
+    if impl == "compiled":
+        built.step = torch.compile(built.step, mode="reduce-overhead" if cuda_graphs else "default")
+    return cast("torch.optim.Optimizer", apex.like(built, name) if impl == "apex" else built)
 
 
 def describe(optimizer: torch.optim.Optimizer, device: torch.device) -> dict[str, Any]:

@@ -3,6 +3,8 @@
 from stepbench.axes.base import Axis
 from stepbench.core import parse
 
+OPTIMIZER_ALONE = "optimizer"  # the value in the rows of `optim`
+
 AXIS = Axis(
     name="phases",
     metavar="PHASES",
@@ -18,4 +20,4 @@ def has_backward(phases: str) -> bool:
 
 
 def has_update(phases: str) -> bool:
-    return phases == "all"
+    return phases in ("all", OPTIMIZER_ALONE)

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from stepbench.axes.base import Axis
+from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core import parse
 from stepbench.core.errors import UnsupportedError, UsageError
 
@@ -58,6 +59,10 @@ def _parse(raw: object) -> str:
 
 
 def _resolve(value: str | None, variant: Variant, context: Context) -> str:
+    if variant["phases"] == OPTIMIZER_ALONE:
+        if value and value != "fp32" and PRECISIONS[value].weights == "float32":
+            raise UsageError(f"under {value} the optimizer works in fp32. Use fp32, bf16-true or fp16-true.")
+        return value or "fp32"
     if value:
         return value
     if context.facts.device == "cpu":

@@ -1,4 +1,4 @@
-"""--batch, --seq, --image-size and --padding. The workload applies them when it makes the batch."""
+"""--batch, --seq, --image-size, --audio-seconds and --padding. The workload applies them to its batch."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ from typing import TYPE_CHECKING, Any
 
 from stepbench.axes.base import Axis
 from stepbench.core import parse
-from stepbench.core.errors import UsageError
+from stepbench.core.errors import NotForThisModel, UsageError
 
 if TYPE_CHECKING:
     from stepbench.core.job import Context
     from stepbench.core.results import Variant
 
 # For a model that brings no shape of its own.
-DEFAULTS = {"batch": 4, "seq": 512, "image_size": 224, "padding": None}
+DEFAULTS = {"batch": 4, "seq": 512, "image_size": 224, "audio_seconds": 10.0, "padding": None}
 
 
 def _share(raw: object) -> float | None:
@@ -42,13 +42,16 @@ def _shape_axis(name: str, parser: parse.Parser, metavar: str, help: str) -> Axi
 def _require_positions(seq: int, context: Context) -> None:
     most = context.model.max_seq
     if most is not None and seq > most:
-        raise UsageError(
+        raise NotForThisModel(
             f"{seq} is beyond the {most} positions of {context.model_name}. "
             f"Use --seq {most}, or give it more with --set {context.model.max_seq_key}=N."
         )
 
 
-BATCH = _shape_axis("batch", parse.integer(1), "N", "micro-batch size (default: the preset's, else 4)")
+BATCH = _shape_axis(
+    "batch", parse.integer(1), "N", "micro-batch size (default: the list's or preset's, else 4)"
+)
 SEQ = _shape_axis("seq", parse.integer(2), "N", "tokens per sample (default: the preset's, else 512)")
 IMAGE_SIZE = _shape_axis("image_size", parse.integer(1), "N", "pixels per side (default: the model's)")
+AUDIO_SECONDS = _shape_axis("audio_seconds", parse.positive, "S", "sound per sample (default: 10)")
 PADDING = _shape_axis("padding", _share, "SHARE", "share of tokens that is masked padding (default: no mask)")

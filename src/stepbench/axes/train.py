@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, cast
 
 from stepbench.axes.base import EVERYTHING, Axis
 from stepbench.core import parse
-from stepbench.core.errors import UnsupportedError, UsageError, summary, unknown
+from stepbench.core.errors import NotForThisModel, UnsupportedError, UsageError, summary, unknown
 
 if TYPE_CHECKING:
     from torch import nn
@@ -54,7 +54,10 @@ def _require_targets(targets: Sequence[str], names: Collection[str]) -> None:
 
 def _resolve(value: str, variant: Variant, context: Context) -> str:
     if context.model.module_names is not None:
-        _require_targets(_targets(value), context.model.module_names)
+        try:
+            _require_targets(_targets(value), context.model.module_names)
+        except UsageError as error:
+            raise NotForThisModel(str(error)) from None
     return value
 
 

@@ -14,6 +14,10 @@ class UsageError(StepbenchError, ValueError):
     """The request is wrong. The command exits with status 2."""
 
 
+class NotForThisModel(UsageError):
+    """The value could suit another model. In a list of models it fails only this one's rows."""
+
+
 class UnsupportedError(StepbenchError):
     """The variant is valid, but this model or machine cannot run it."""
 

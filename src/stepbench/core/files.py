@@ -16,9 +16,14 @@ def read_text(path: Path) -> str:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     utf16 = raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        return raw.decode("utf-16" if utf16 else "utf-8-sig")
+        text = raw.decode("utf-16" if utf16 else "utf-8-sig")
     except UnicodeDecodeError as error:
-        raise UsageError(f"{path} is not UTF-8 or UTF-16 text (byte {error.start})") from None
+        raise UsageError(
+            f"{path} is not UTF-8 or UTF-16 text (byte {error.start}). Save it as UTF-8."
+        ) from None
+    if "\0" in text:
+        raise UsageError(f"{path} is binary, or mixes encodings. Save it as UTF-8.")
+    return text
 
 
 def write_atomically(path: Path, text: str) -> None:

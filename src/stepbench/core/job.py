@@ -5,20 +5,29 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from stepbench.core.model_spec import ModelSpec
+from stepbench.core.model_spec import Kind, ModelSpec
 from stepbench.core.results import Fingerprint, Row, Status, Variant
 from stepbench.core.settings import Settings
 
 
-class DescribeJob(BaseModel):
+class MachineJob(BaseModel):
     """Find out what planning needs to know from torch, and reject what cannot work."""
 
-    task: Literal["describe"] = "describe"
+    task: Literal["machine"] = "machine"
     settings: Settings
-    models: list[ModelSpec]
-    sets: list[dict[str, Any]]
     optimizers: list[str]
     optimizer_args: list[dict[str, Any]]
+    copy_rate: bool = False
+
+
+class ModelJob(BaseModel):
+    """The same for one model."""
+
+    task: Literal["model"] = "model"
+    settings: Settings
+    model: ModelSpec
+    sets: list[dict[str, Any]]
+    fed: bool  # whether it needs inputs and a loss
 
 
 class DoctorJob(BaseModel):
@@ -38,7 +47,7 @@ class RowJob(BaseModel):
     cold: bool = True  # the row's compiler caches are still empty
 
 
-Job = DescribeJob | DoctorJob | RowJob
+Job = MachineJob | ModelJob | DoctorJob | RowJob
 
 
 class ModelFacts(BaseModel):
@@ -46,10 +55,18 @@ class ModelFacts(BaseModel):
     set_keys: list[str] | None  # None: any key
     digest: str  # of the file or config that defines it
     is_function: bool = False
+    may_bring_optimizer: bool = False
     max_seq: int | None = None
     max_seq_key: str | None = None
     attention: str | None = None
+    attention_names: list[str] = Field(default_factory=list)  # those that transformers knows
     module_names: list[str] | None = None  # None: not known before the model is built
+
+
+class Described(BaseModel):
+    kind: Kind  # a bare name's is settled now
+    facts: list[ModelFacts]  # one for each of the job's sets
+    imported: list[str]  # worth importing once for all workers
 
 
 class OptimizerFacts(BaseModel):
@@ -61,10 +78,7 @@ class Facts(BaseModel):
     device: str
     bf16: bool
     environment: dict[str, Any]
-    models: dict[str, list[ModelFacts]]  # one for each of the job's sets
     optimizers: dict[str, OptimizerFacts]
-    attention_names: list[str] | None  # None: transformers was not needed
-    imported: list[str] = Field(default_factory=list)  # worth importing once for all workers
 
 
 @dataclass(frozen=True)
@@ -91,6 +105,7 @@ class Outcome(BaseModel):
     bad_input: bool = False
     log: str | None = None
     facts: Facts | None = None
+    described: Described | None = None
     findings: list[Finding] = Field(default_factory=list)
     row: Row | None = None
     fingerprint: Fingerprint | None = None

@@ -136,6 +136,8 @@ class Fingerprint(Record):
     gradient_noise: list[float] | None = None
     norm_noise: list[float] | None = None
     update: str | None = None
+    loop_update: str | None = None
+    """In `optim`, the update of the plain loop from the same weights and gradients."""
     update_note: str | None = None
     """Why there is no update."""
 
@@ -171,6 +173,15 @@ class Row(Record):
     tflops_per_s: float | None = None
     mfu: float | None = None
     """Model FLOP/s as a share of the device's dense peak."""
+    bytes_per_step: int | None = None
+    """The least memory traffic of an optimizer's step."""
+    gb_per_s: float | None = None
+    share_of_copy_rate: float | None = None
+    """gb_per_s over the environment's copy_gb_per_s."""
+    kernel_launches: int | None = None
+    """GPU kernels in a step, those within CUDA graphs included."""
+    trace: str | None = None
+    """The file of the row's Chrome trace."""
     power_w: float | None = None
     energy_j: float | None = None
     """Per step, for the whole GPU."""
@@ -187,6 +198,15 @@ class Row(Record):
         return self.check.verdict in ("mismatch", "non-finite")
 
 
+class GeometricMean(Speedup):
+    """One variant over several models. The speedup is null for the baseline's."""
+
+    variant: Variant
+    rows: list[str]
+    """The ids of the rows that it is the mean of, one for each model."""
+    step_ms: float
+
+
 class Results(Record):
     """The rows of one command, with the environment they were measured in."""
 
@@ -195,6 +215,7 @@ class Results(Record):
     environment: dict[str, Any] = Field(default_factory=dict)
     settings: dict[str, Any] = Field(default_factory=dict)
     rows: list[Row]
+    geometric_means: list[GeometricMean] = Field(default_factory=list)
     unfinished: list[str] = Field(default_factory=list)
     """The ids of the rows that --resume would go on with."""
 

@@ -41,6 +41,9 @@ class Settings:
     device: str = _setting("auto", _device, "DEVICE", "cpu, cuda or cuda:N (default: cuda if there is one)")
     out: Path | None = _setting(None, _path, "FILE.json", "save the results, after every process")
     resume: bool = _setting(False, parse.switch, None, "keep what --out holds and run the rest")
+    trace: Path | None = _setting(
+        None, _path, "DIR", "write a Chrome trace of each row, from a separate pass"
+    )
     rounds: int | None = _setting(
         None, parse.integer(1, 1000), "N", "processes per row (default: 3 to 10, until the verdict is clear)"
     )

@@ -47,6 +47,7 @@ def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
     row.tflops_per_s = row.flops_per_step / seconds / 1e12 if row.flops_per_step else None
     peak = peak_tflops(device_name, row.variant.get("precision"))
     row.mfu = row.tflops_per_s / peak if row.tflops_per_s and peak else None
+    row.gb_per_s = row.bytes_per_step / seconds / 1e9 if row.bytes_per_step else None
     row.energy_j = row.power_w * seconds if row.power_w else None
 
     if row.compilation:

@@ -40,6 +40,11 @@ def forbid_eager_fallback() -> None:
     torch._dynamo.config.fail_on_recompile_limit_hit = True
 
 
+def mark_static(tensor: torch.Tensor) -> None:
+    """Promise that the tensor keeps its address, so that a CUDA graph can read it where it is."""
+    torch._dynamo.mark_static_address(tensor)
+
+
 def is_graph_break(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.Unsupported | torch._dynamo.exc.UserError)
 

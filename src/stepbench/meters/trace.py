@@ -5,14 +5,19 @@ The profiler sees into compiled code and CUDA graphs, which a dispatch mode does
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 
+import torch
 from torch.autograd.profiler import profile, record_function
 
-from stepbench.meters.clock import MarkedStep, no_mark
+from stepbench.core.errors import StepbenchError
+from stepbench.meters.clock import MarkedStep, no_mark, synchronize
 
 _MARK = "stepbench::end_of_"
 _LEAD_IN = "lead-in"
 _ALLOCATION = "[memory]"
+_TRANSFERS = ("Memcpy", "Memset")
+_TRACED_STEPS = 3
 _SILENT = "6"  # or the profiler logs each start and stop to stderr
 
 # Operators, then the GPU kernels behind them: a graph's replay calls no operator.
@@ -28,6 +33,7 @@ _ATTENTION_SIGNS = {
 class Trace:
     names: frozenset[str]
     allocations: list[int | str]  # bytes taken or given back on the CPU, and the names of phases as they end
+    kernel_launches: int | None
 
     @property
     def sdpa_kernels(self) -> list[str]:
@@ -65,4 +71,23 @@ def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool) -> Trac
     timeline.sort(key=lambda entry: entry[0])
     allocations = [what for _, what in timeline]
     first = allocations.index(_LEAD_IN) + 1 if cpu_memory else 0
-    return Trace(frozenset(name for name, _ in events), allocations[first:])
+    kernels = sum(
+        event.device_type().name == "CUDA"
+        and not event.is_user_annotation()
+        and not name.startswith(_TRANSFERS)
+        for name, event in events
+    )
+    return Trace(frozenset(name for name, _ in events), allocations[first:], kernels or None)
+
+
+def save_chrome_trace(step: MarkedStep, device: torch.device, path: Path) -> Path:
+    os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
+    with profile(use_device="cuda" if device.type == "cuda" else None, use_kineto=True) as run:
+        for number in range(1, _TRACED_STEPS + 1):
+            with record_function(f"step {number}"):
+                step(no_mark)
+        synchronize(device)
+    run.export_chrome_trace(str(path))
+    if not path.is_file():  # the profiler only logs that
+        raise StepbenchError(f"cannot write the trace {path}.")
+    return path

@@ -2,14 +2,22 @@
 
 from collections.abc import Sequence
 
-from stepbench.core.results import Row
+from stepbench.core.results import GeometricMean, Row
 from stepbench.report.labels import Labels, figure, groups, ratio, size, with_interval
 
 _MOST_GROUPS_NAMED = 3
 
 
-def conclusion(rows: Sequence[Row]) -> str:
+def conclusion(rows: Sequence[Row], means: Sequence[GeometricMean] = ()) -> str:
     labels = Labels(rows)
+    if best := max(
+        (mean for mean in means if mean.verdict == "faster"), key=lambda m: m.speedup or 0, default=None
+    ):
+        winner, baseline = (next(row for row in rows if row.id == mean.rows[0]) for mean in (best, means[0]))
+        return (
+            f"Over {len(best.rows)} models, {labels.variant(winner)} gains most: {with_interval(best)} "
+            f"as fast as {labels.variant(baseline)} in geometric mean."
+        )
     measured = groups([row for row in rows if row.status == "ok"])
     if not measured:
         return "No row could be measured."

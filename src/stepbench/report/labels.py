@@ -5,6 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from stepbench.axes import AXES, group_key
+from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core.results import Row, Speedup, Timing
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -28,7 +29,7 @@ def _columns(row: Row) -> dict[tuple[str, str], str]:
         (name, key): text
         for name, axis in AXES.items()
         for key, text in axis.columns(row.variant.get(name)).items()
-        if text is not None
+        if text is not None and (name, text) != ("phases", OPTIMIZER_ALONE)
     }
 
 
@@ -44,7 +45,10 @@ class Labels:
         self._columns = {row.id: _columns(row) for row in rows}
         self._varying = {column for group in groups(rows) for column in self._differing(group)}
         # It follows --compile, unless it is an axis of its own.
-        if not any(row.variant.get("compile") != "off" and not row.variant.get("fullgraph") for row in rows):
+        if not any(
+            row.variant.get("compile") not in ("off", None) and not row.variant.get("fullgraph")
+            for row in rows
+        ):
             self._varying.discard(("fullgraph", "fullgraph"))
         self._between_groups = self._differing(rows) - self._varying
         self._many_models = len({row.model for row in rows}) > 1
@@ -55,6 +59,12 @@ class Labels:
             for column, text in self._columns[row.id].items():
                 values.setdefault(column, set()).add(text)
         return {column for column, texts in values.items() if len(texts) > 1}
+
+    def __len__(self) -> int:
+        return len(self._numbers)
+
+    def __contains__(self, row_id: str) -> bool:
+        return row_id in self._numbers
 
     def number(self, row_id: str) -> int:
         return self._numbers[row_id]
@@ -120,6 +130,8 @@ def count(value: float) -> str:
 def size(size_bytes: int | None) -> str:
     if size_bytes is None:
         return ""
+    if size_bytes < 1000:
+        return f"{size_bytes} B"
     unit, factor = next(
         (pair for pair in (("GB", 1e9), ("MB", 1e6)) if size_bytes >= pair[1] * 0.9995), ("kB", 1e3)
     )

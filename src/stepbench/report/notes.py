@@ -13,7 +13,7 @@ def notes(rows: Sequence[Row], labels: Labels) -> list[tuple[str, str]]:
         for text in _row_notes(row, labels):
             numbers.setdefault(text, []).append(labels.number(row.id))
     return [
-        ("all" if len(found) == len(rows) > 2 else _ranges(found), text) for text, found in numbers.items()
+        ("all" if len(found) == len(labels) > 2 else _ranges(found), text) for text, found in numbers.items()
     ]
 
 
@@ -25,7 +25,8 @@ def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
     if check.verdict == "mismatch":
         found = [entry for entry in (check.loss, check.gradients, check.update) if entry]
         failed = next(entry for entry in found if entry.error is None or entry.error > entry.tolerance)
-        yield f"mismatch with row {labels.number(failed.reference)}: {check.reason}"
+        other = f"row {labels.number(failed.reference)}" if failed.reference in labels else "the plain loop"
+        yield f"mismatch with {other}: {check.reason}"
     elif check.verdict == "non-finite":
         yield f"non-finite: {check.reason}"
     elif check.reason and row.versus_baseline and check.verdict == "skipped":

@@ -63,7 +63,46 @@ def print_results(results: Results, console: Console) -> None:
     _print_table(console, main, groups(rows), labels.group)
     if measured := [row for row in rows if row.status == "ok"]:
         console.print()
-        _print_table(console, [number, *_details(measured)], [measured])
+        details = _OPTIMIZER_DETAILS if results.command == "optim" else _details(measured)
+        _print_table(console, [number, *details], [measured])
+    _print_notes(rows, labels, console)
+    if results.geometric_means:
+        _print_means(results, labels, console)
+    console.print()
+    _print_trimmed(console, plain(conclusion(rows, results.geometric_means), "bold"))
+
+
+def _print_means(results: Results, labels: Labels, console: Console) -> None:
+    means = {mean.rows[0]: mean for mean in results.geometric_means}
+    used, models = len(results.geometric_means[0].rows), len({row.model for row in results.rows})
+    which = (
+        f"{used} models" if used == models else f"the {used} of {models} models on which all of these passed"
+    )
+    columns = [
+        _Column("variant", labels.variant, "left"),
+        _Column("step ms", lambda row: figure(means[row.id].step_ms)),
+        _Column("speedup (95%)", lambda row: with_interval(means[row.id])),
+        _Column("verdict", lambda row: means[row.id].verdict if means[row.id].speedup else "", "left"),
+    ]
+    console.print()
+    console.print(plain(f"Geometric mean over {which}", "bold"))
+    _print_table(console, columns, [[row for row in results.rows if row.id in means]])
+
+
+def print_plan(rows: Sequence[Row], console: Console) -> None:
+    labels = Labels(rows)
+    runs = sum(row.status == "ok" for row in rows)
+    console.print(plain(f"{runs} row{'s' * (runs != 1)} would run: {labels.shared(rows)}".rstrip(": ")))
+    columns = [
+        _Column("#", lambda row: str(labels.number(row.id))),
+        _Column("variant", labels.variant, "left"),
+        _Column("id", lambda row: row.id, "left"),
+    ]
+    _print_table(console, columns, groups(rows), labels.group)
+    _print_notes([row for row in rows if row.status != "ok"], labels, console)
+
+
+def _print_notes(rows: Sequence[Row], labels: Labels, console: Console) -> None:
     if found := notes(rows, labels):
         console.print()
         grid = Table.grid(padding=(0, 2))
@@ -72,24 +111,13 @@ def print_results(results: Results, console: Console) -> None:
         for numbers, text in found:
             grid.add_row(numbers, plain(text))
         _print_trimmed(console, grid)
-    console.print()
-    _print_trimmed(console, plain(conclusion(rows), "bold"))
-
-
-def print_plan(rows: Sequence[Row], console: Console) -> None:
-    labels = Labels(rows)
-    console.print(plain(f"{len(rows)} row{'s' * (len(rows) != 1)} would run: {labels.shared(rows)}"))
-    columns = [
-        _Column("#", lambda row: str(labels.number(row.id))),
-        _Column("variant", labels.variant, "left"),
-        _Column("id", lambda row: row.id, "left"),
-    ]
-    _print_table(console, columns, groups(rows), labels.group)
 
 
 def _heading(results: Results, labels: Labels) -> str:
     environment = results.environment
     where = f"{environment.get('device_name')}, torch {environment.get('torch')}"
+    if rate := environment.get("copy_gb_per_s"):
+        where += f", copying at {figure(rate)} GB/s"
     return "\n".join(filter(None, [where, labels.shared(results.rows)]))
 
 
@@ -134,8 +162,20 @@ def _details(rows: Sequence[Row]) -> list[_Column]:
         _Column("MFU", lambda row: f"{row.mfu:.0%}" if row.mfu else ""),
         _Column("saved", _saved),
         _Column("kernel", lambda row: row.observed.get("attention_kernel") or "", "left"),
-        _Column("check", lambda row: "" if row.check.verdict == "skipped" else row.check.verdict, "left"),
+        _CHECK,
     ]
+
+
+_CHECK = _Column("check", lambda row: "" if row.check.verdict == "skipped" else row.check.verdict, "left")
+_OPTIMIZER_DETAILS = [
+    _Column("tensors", lambda row: str(row.observed.get("tensors", ""))),
+    _Column("state", lambda row: size(row.memory.by_kind.get("optimizer_state"))),
+    _Column("temporary", lambda row: size(row.memory.by_kind.get("temporaries"))),
+    _Column("kernels", lambda row: f"{row.kernel_launches:,}" if row.kernel_launches else ""),
+    _Column("GB/s", lambda row: figure(row.gb_per_s) if row.gb_per_s else ""),
+    _Column("of copy", lambda row: f"{row.share_of_copy_rate:.0%}" if row.share_of_copy_rate else ""),
+    _CHECK,
+]
 
 
 def _print_table(

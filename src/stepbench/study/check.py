@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from stepbench.axes import optimizer, preserved
+from stepbench.axes import optimizer, preserved, row_id
+from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core.results import Check, Difference, Fingerprint, Row, Variant
 from stepbench.core.sketch_table import decode
 from stepbench.study.differences import BY_QUANTITY, badness, same_start
@@ -26,11 +27,16 @@ def _as_asked(row: Row) -> Variant:
 
 def has_partner(row: Row, group: Sequence[Row]) -> bool:
     """Whether a fingerprint of the row could be compared with anything."""
+    if row.variant["phases"] == OPTIMIZER_ALONE:
+        return bool(row.variant["optimizer_impl"] != "loop")
     return any(other is not row and _shared(other, row) for other in group)
 
 
 def check_group(group: Sequence[Row]) -> None:
     """Hold each row that has a fingerprint to earlier ones that passed."""
+    if any(row.variant["phases"] == OPTIMIZER_ALONE for row in group):
+        _check_against_the_loop(group)
+        return
     trusted: dict[str, tuple[Row, Fingerprint]] = {}
     for row in group:
         if row.fingerprint is None:
@@ -44,6 +50,23 @@ def check_group(group: Sequence[Row]) -> None:
             if reference.verdict == "skipped" and not _differences(reference):
                 reference.verdict = "match" if row.check.verdict == "match" else "skipped"
                 reference.reason = "other rows are checked against this one."
+
+
+def _check_against_the_loop(group: Sequence[Row]) -> None:
+    """Each fingerprint brings the loop's update along, so the loop need not be a row."""
+    for row in group:
+        if (own := row.fingerprint) is None:
+            continue
+        loop_id = row_id(row.model, {**row.variant, "optimizer_impl": "loop"})
+        found = BY_QUANTITY["update"](loop_id, own.model_copy(update={"update": own.loop_update}), own)
+        if not isinstance(found, Difference):
+            row.check = Check(verdict="skipped", reason=found)
+        elif badness(found) > 1:
+            row.check = Check(verdict="mismatch", reason=_describe("update", found) + ".", update=found)
+        else:
+            row.check = Check(verdict="match", update=found)
+            for loop in (other for other in group if other.id == loop_id and not other.failed_check):
+                loop.check = Check(verdict="match", reason="other rows are checked against this one.")
 
 
 def _differences(check: Check) -> dict[str, Difference]:

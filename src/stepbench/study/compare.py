@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from stepbench.axes.optimizer import IMPLEMENTATIONS
 from stepbench.core.results import PHASES, Comparison, Row
 from stepbench.core.stats import MIN_ROUNDS, SAME_WITHIN, Rule, log_time, rounds_to_settle
 from stepbench.core.summary import has_periodic_cost, startup_s
@@ -68,9 +69,15 @@ def _advice(ratios: Sequence[float]) -> str:
 
 
 def _break_even(row: Row, group: Sequence[Row], rule: Rule) -> int | None:
-    """None without the same variant uncompiled in the grid, or without a real gain over it."""
-    uncompiled = {**row.variant, "compile": "off", "fullgraph": False}
-    twin = next((other for other in group if other is not row and other.variant == uncompiled), None)
+    """None without the same variant uncompiled in the grid, or without a real gain over the fastest such."""
+    impl = row.variant["optimizer_impl"]
+    uncompiled = [
+        {**row.variant, "compile": "off", "fullgraph": False, "optimizer_impl": other}
+        for other in (IMPLEMENTATIONS if impl == "compiled" else [impl])
+        if other != "compiled"
+    ]
+    twins = [other for other in group if other is not row and other.variant in uncompiled]
+    twin = min(twins, key=lambda other: other.step_ms.median if other.step_ms else math.inf, default=None)
     if not (twin and twin.step_ms and row.step_ms and row.compilation and row.compilation.cold_s is not None):
         return None
     gain_s = (twin.step_ms.median - row.step_ms.median) / 1000

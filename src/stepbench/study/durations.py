@@ -4,6 +4,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
+from stepbench.axes import uses_compiler
 from stepbench.core.results import Row
 
 _LATER_SHARE = 0.4  # of a first process, which also inspects, checks and compiles; until one is seen
@@ -18,7 +19,7 @@ class Durations:
         self._laters: dict[bool, list[float]] = defaultdict(list)
 
     def record(self, row: Row, seconds: float) -> None:
-        (self._laters if self._by_row[row.id] else self._firsts)[_compiles(row)].append(seconds)
+        (self._laters if self._by_row[row.id] else self._firsts)[uses_compiler(row.variant)].append(seconds)
         self._by_row[row.id].append(seconds)
 
     def least(self, row: Row) -> float:
@@ -31,14 +32,12 @@ class Durations:
         for row in rows:
             if not (count := owed.get(row.id)):
                 continue
-            own, firsts = self._by_row[row.id], self._firsts[_compiles(row)]
+            own, firsts = self._by_row[row.id], self._firsts[uses_compiler(row.variant)]
             if not firsts:
                 return None
             first = own[0] if own else statistics.median(firsts)
-            later = statistics.median(own[1:] or self._laters[_compiles(row)] or [first * _LATER_SHARE])
+            later = statistics.median(
+                own[1:] or self._laters[uses_compiler(row.variant)] or [first * _LATER_SHARE]
+            )
             total += (later if own else first) + (count - 1) * later
         return total
-
-
-def _compiles(row: Row) -> bool:
-    return row.variant["compile"] != "off"

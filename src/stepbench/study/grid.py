@@ -1,17 +1,18 @@
 """From a request to the rows that it stands for."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from stepbench.axes import AXES, optimizer, row_id
+from stepbench.axes import AXES, row_id
 from stepbench.axes.base import KeyedAxis
-from stepbench.core.errors import UsageError, unknown
-from stepbench.core.job import Context, DescribeJob, Facts
+from stepbench.core.errors import NotForThisModel, UsageError, unknown
+from stepbench.core.job import Context, Facts, Outcome
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
 from stepbench.core.settings import flag
 from stepbench.study.request import Request
+from stepbench.study.survey import Surveyed
 
 
 @dataclass(frozen=True)
@@ -19,50 +20,64 @@ class Planned:
     id: str
     model: ModelSpec
     variant: Variant
+    failure: Outcome | None = None  # known before it runs
 
 
-def describe_job(request: Request) -> DescribeJob:
-    return DescribeJob(
-        settings=request.settings,
-        models=request.models,
-        sets=request.values("set"),
-        optimizers=[name or optimizer.DEFAULT for name in request.values("optimizer")],
-        optimizer_args=request.values("optimizer_arg"),
-    )
-
-
-def plan(request: Request, facts: Facts) -> list[Planned]:
+def plan(request: Request, facts: Facts, models: Sequence[Surveyed]) -> list[Planned]:
     """In grid order. Rows that differ only in an axis that does not apply to them become one."""
-    _require_set_keys(request, facts)
+    _require_set_keys(request, models)
     rows = {}
-    for spec in request.models:
-        for variant in _variants(request, spec, facts):
-            planned = Planned(row_id(spec.name, variant), spec, variant)
+    for model in models:
+        found = (
+            [(_nothing_applied(model.spec), model.failure)]
+            if model.failure
+            else _variants(request, model, facts)
+        )
+        for variant, failure in found:
+            planned = Planned(row_id(model.spec.name, variant), model.spec, variant, failure)
             rows[planned.id] = planned
     return list(rows.values())
 
 
-def _variants(request: Request, spec: ModelSpec, facts: Facts) -> Iterator[Variant]:
-    contexts = [
-        Context(spec.name, model, facts, frozenset(request.axes)) for model in facts.models[spec.name]
-    ]
+def _nothing_applied(spec: ModelSpec) -> Variant:
+    return {**dict.fromkeys(AXES), "batch": spec.batch}
+
+
+def _variants(request: Request, model: Surveyed, facts: Facts) -> Iterator[tuple[Variant, Outcome | None]]:
+    spec = model.spec
+    contexts = [Context(spec.name, one, facts, frozenset(request.axes)) for one in model.facts]
     for values in itertools.product(*(request.values(name) for name in AXES)):
         asked = dict(zip(AXES, values, strict=True))
+        asked["batch"] = asked["batch"] or spec.batch
         context = next(
             c for c, one in zip(contexts, request.values("set"), strict=True) if one == asked["set"]
         )
         variant: Variant = {}
+        failure = None
         for name, axis in AXES.items():
             try:
                 variant[name] = axis.resolve(asked[name], variant, context)
             except UsageError as error:
-                raise UsageError(f"{flag(name)}: {error}") from None
-        yield variant
+                if not (spec.listed and isinstance(error, NotForThisModel)):
+                    raise UsageError(f"{flag(name)}: {error}") from None
+                variant[name], failure = (
+                    asked[name],
+                    Outcome(status="unsupported", reason=f"{flag(name)}: {error}"),
+                )
+        if not _left_out(request, variant, facts):
+            yield variant, failure
 
 
-def _require_set_keys(request: Request, facts: Facts) -> None:
-    by_model = [described[0].set_keys for described in facts.models.values()]
-    if None in by_model:
+def _left_out(request: Request, variant: Variant, facts: Facts) -> bool:
+    """Unasked, `optim` tries the implementations that exist here."""
+    if request.command != "optim" or "optimizer_impl" in request.axes:
+        return False
+    return variant["optimizer_impl"] not in facts.optimizers[variant["optimizer"]].implementations
+
+
+def _require_set_keys(request: Request, models: Sequence[Surveyed]) -> None:
+    by_model = [model.facts[0].set_keys for model in models if model.facts]
+    if None in by_model or not by_model:
         return
     known = {key: None for keys in by_model for key in keys or ()}
     for key in request.values("set")[0]:
@@ -70,14 +85,15 @@ def _require_set_keys(request: Request, facts: Facts) -> None:
             continue
         if key in AXES and AXES[key].separates:
             raise UsageError(f"--set: give {key} with {flag(key)}.")
-        advice = "" if known else "The function takes no such argument."
+        advice = "" if known else "The model has nothing to set."
         raise UsageError(f"--set: {unknown('key', key, known, advice)}")
 
 
 def idle_axes(request: Request, rows: list[Planned]) -> list[str]:
     """A notice for each flag that no row applies. A list of such values is an error: it compares nothing."""
     notices = []
-    for name, values in request.axes.items():
+    rows = [row for row in rows if not row.failure]
+    for name, values in request.axes.items() if rows else ():
         neutral = (None, AXES[name].default)
         if all(value in neutral for value in values) or any(row.variant[name] not in neutral for row in rows):
             continue

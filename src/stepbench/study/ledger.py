@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from stepbench.axes import group_key
 from stepbench.core.job import Outcome
+from stepbench.core.means import geometric_means
 from stepbench.core.results import Check, Results, Row, Status
 from stepbench.core.stats import MIN_ROUNDS, Rule
 from stepbench.core.summary import summarize
@@ -104,6 +105,8 @@ class Ledger:
 
     def _summarize(self, row: Row) -> None:
         summarize(row, self._rule, self._results.environment.get("device_name"))
+        copy_rate = self._results.environment.get("copy_gb_per_s")
+        row.share_of_copy_rate = row.gb_per_s / copy_rate if row.gb_per_s and copy_rate else None
 
     def _fail(self, row: Row, status: Status, reason: str) -> None:
         """Earlier rounds keep their raw samples, but a failed row states no figure."""
@@ -120,6 +123,8 @@ class Ledger:
 
     def _publish(self) -> None:
         self._results.rows = [row for row in self.rows if row.processes or row.status != "ok"]
+        if self._results.command == "optim":
+            self._results.geometric_means = geometric_means(self._results.rows)
         last = self.last_round
         owed = self.processes_owed(last if self.waiting(last) else last + 1)
         self._results.unfinished = [row.id for row in self.rows if owed.get(row.id)]
@@ -134,7 +139,10 @@ def _rule(rounds: int | None, earlier: Results | None) -> Rule:
 
 
 def _blank(planned: Planned) -> Row:
-    return Row(id=planned.id, model=planned.model.name, variant=planned.variant)
+    row = Row(id=planned.id, model=planned.model.name, variant=planned.variant)
+    if failure := planned.failure:
+        row.status, row.reason, row.log = failure.status, failure.reason, failure.log
+    return row
 
 
 def _become(row: Row, other: Row) -> None:

@@ -1,4 +1,4 @@
-"""The file that --out names: checked before any work, and never overwritten with no copy kept."""
+"""Where --out and --trace write: checked before any work. Results are never overwritten with no copy kept."""
 
 import itertools
 import tempfile
@@ -12,6 +12,14 @@ from stepbench.core.store import load
 # Rows that were measured under different values of these cannot stand side by side.
 _SAME_SETTINGS = ("seed", "weights")
 _SAME_ENVIRONMENT = ("device_name", "torch", "transformers", "threads")
+
+
+def prepare_trace_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UsageError(f"--trace {folder}: cannot use it as a folder: {error.strerror}.") from None
 
 
 class OutFile:
@@ -56,7 +64,8 @@ class OutFile:
                     raise UsageError(
                         f"{refusal} its {key} is {then}, and this run's is {now}. Use another --out."
                     )
-        if strays := [row for row in earlier.rows if row.id not in row_ids]:
+        # The failed row of a list's bad line holds no figure, and the line may have been mended since.
+        if strays := [row for row in earlier.rows if row.id not in row_ids and row.variant.get("phases")]:
             raise UsageError(
                 f"{refusal} {len(strays)} of its rows, such as {strays[0].id}, are not in this grid. "
                 "Give the same models and axes as before, or more."

@@ -9,28 +9,37 @@ import yaml
 
 from stepbench.axes import AXES
 from stepbench.axes.base import KeyedAxis, require_small_grid
+from stepbench.axes.optimizer import IMPLEMENTATIONS
+from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core import parse
 from stepbench.core.errors import UsageError, summary, unknown
 from stepbench.core.files import read_text
-from stepbench.core.model_spec import ModelSpec, parse_model
+from stepbench.core.model_list import expand
+from stepbench.core.model_spec import ModelSpec
 from stepbench.core.settings import SETTINGS, Settings, flag
+from stepbench.study.commands import AXES_OF, SETTINGS_OF, Command
+
+_OPTIM_DEFAULTS = {"phases": [OPTIMIZER_ALONE], "optimizer_impl": list(IMPLEMENTATIONS)}
 
 
 @dataclass(frozen=True)
 class Request:
+    command: Command
     models: list[ModelSpec]
     axes: dict[str, list[Any]]  # only those that the user named
     settings: Settings
 
     def values(self, axis: str) -> list[Any]:
-        return self.axes.get(axis, [AXES[axis].default])
+        usual = _OPTIM_DEFAULTS.get(axis) if self.command == "optim" else None
+        return self.axes.get(axis, usual or [AXES[axis].default])
 
 
-def make_request(models: Sequence[object], options: Mapping[str, Any]) -> Request:
+def make_request(models: Sequence[object], options: Mapping[str, Any], command: Command = "run") -> Request:
     """Options that are None count as not given. Those given win over the `config` file's."""
     given = {name: value for name, value in options.items() if value is not None}
     config = given.pop("config", None)
-    filed = _read_config(Path(config)) if config is not None else {}
+    known = [*AXES_OF[command], *SETTINGS_OF[command]]
+    filed = _read_config(Path(config), ["models", *known]) if config is not None else {}
     models = models or filed.get("models", [])
 
     axes: dict[str, list[Any]] = {}
@@ -38,8 +47,8 @@ def make_request(models: Sequence[object], options: Mapping[str, Any]) -> Reques
     for name, raw in {**filed, **given}.items():
         if name == "models":
             continue
-        if name not in AXES and name not in SETTINGS:
-            raise unknown("option", name, [*AXES, *SETTINGS])
+        if name not in known:
+            raise unknown("option", name, known)
         try:
             if name in SETTINGS:
                 settings[name] = SETTINGS[name].parse(raw)
@@ -52,7 +61,7 @@ def make_request(models: Sequence[object], options: Mapping[str, Any]) -> Reques
 
     if not models:
         raise UsageError(
-            "name a model, as in `stepbench run mini-llama`. `stepbench models` lists the presets."
+            f"name a model, as in `stepbench {command} mini-llama`. `stepbench models` lists the presets."
         )
     for model in models:
         if not isinstance(model, str | Path):
@@ -60,22 +69,21 @@ def make_request(models: Sequence[object], options: Mapping[str, Any]) -> Reques
                 f"a model is named by text such as 'gpt2' or 'file.py:build', not a {type(model).__name__}. "
                 "For a model in memory, use stepbench.measure."
             )
-    specs = list(dict.fromkeys(parse_model(str(model)) for model in models))
+    specs = list(dict.fromkeys(spec for model in models for spec in expand(str(model))))
     require_small_grid([len(specs), *map(len, axes.values())])
-    request = Request(specs, axes, Settings(**settings))
+    request = Request(command, specs, axes, Settings(**settings))
     if request.settings.resume and request.settings.out is None:
         raise UsageError("--resume needs --out, the file to go on with.")
     return request
 
 
-def _read_config(path: Path) -> dict[str, Any]:
+def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
     try:
         content = yaml.safe_load(read_text(path)) or {}
     except (yaml.YAMLError, RecursionError) as error:
         raise UsageError(f"{path} is not valid YAML: {summary(error, 300)}") from None
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold lines of the form `batch: [4, 8]`.")
-    known = ["models", *AXES, *SETTINGS]
     options = {}
     for key, value in content.items():
         name = parse.word(key).lstrip("-").replace("-", "_")

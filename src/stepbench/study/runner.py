@@ -8,21 +8,19 @@ import time
 from collections.abc import Iterator
 from typing import Literal
 
-from stepbench.axes import train
-from stepbench.core.errors import StepbenchError, UsageError
-from stepbench.core.job import Facts, RowJob
+from stepbench.axes import uses_compiler
+from stepbench.core.errors import UsageError
+from stepbench.core.job import RowJob
 from stepbench.core.results import Results, Row
 from stepbench.study import grid
+from stepbench.study.commands import SETTINGS_OF
 from stepbench.study.durations import Durations
 from stepbench.study.launcher import Launcher, OutOfTime
 from stepbench.study.ledger import Ledger
-from stepbench.study.out_file import OutFile
+from stepbench.study.out_file import OutFile, prepare_trace_folder
 from stepbench.study.progress import Listener
 from stepbench.study.request import Request
-
-_LEAST_DESCRIBE_S = 120.0  # it may download a config, which a short --timeout is not meant for
-_TRANSFORMERS = ("transformers.modeling_utils", "transformers.modeling_layers", "stepbench.workloads.hf")
-_COMPILER = ("torch._inductor.compile_fx",)
+from stepbench.study.survey import preload_for_rows, survey
 
 
 class Study:
@@ -37,16 +35,18 @@ class Study:
             if self._settings.out
             else None
         )
+        if self._settings.trace and not self._settings.dry_run:
+            prepare_trace_folder(self._settings.trace)
         self._durations = Durations()
         self._input_errors: list[str | None] = []
         self.planned_rows: list[Row] = []
         self.results = Results(
-            command="run",
+            command=request.command,
             environment={"started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")},
             settings={
                 name: value
                 for name, value in dataclasses.asdict(self._settings).items()
-                if name not in ("out", "resume", "dry_run")
+                if name in SETTINGS_OF[request.command] and name not in ("out", "trace", "resume", "dry_run")
             },
             rows=[],
         )
@@ -62,36 +62,23 @@ class Study:
 
     def _prepare(self, launcher: Launcher) -> Ledger:
         self._listener.preparing()
-        uses_transformers = any(spec.kind != "function" for spec in self._request.models)
-        launcher.preload(_TRANSFORMERS if uses_transformers else ())
-        facts = self._describe(launcher)
-        planned = grid.plan(self._request, facts)
+        facts, models = survey(self._request, launcher)
+        planned = grid.plan(self._request, facts, models)
         for notice in grid.idle_axes(self._request, planned):
             self._listener.notice(notice)
 
         self.results.environment.update(facts.environment)
-        self.results.environment["models"] = {name: found[0].digest for name, found in facts.models.items()}
+        self.results.environment["models"] = {
+            one.spec.name: one.facts[0].digest for one in models if one.facts
+        }
         earlier = self._out.resumable(self.results, {entry.id for entry in planned}) if self._out else None
         ledger = Ledger(self.results, planned, self._settings.rounds, earlier)
         self.planned_rows = ledger.rows
         self._listener.planned(ledger.rows)
         if not self._settings.dry_run:
-            variants = [entry.variant for entry in planned]
-            compiler = _COMPILER if any(variant["compile"] != "off" for variant in variants) else ()
-            peft = ("peft",) if any(train.is_lora(variant["train"]) for variant in variants) else ()
-            launcher.preload([*facts.imported, *compiler, *peft])
+            preload_for_rows(self._request, launcher, any(uses_compiler(entry.variant) for entry in planned))
             self.results.environment["start_method"] = launcher.start_method
         return ledger
-
-    def _describe(self, launcher: Launcher) -> Facts:
-        outcome = launcher.run(
-            grid.describe_job(self._request), max(self._settings.timeout, _LEAST_DESCRIBE_S)
-        )
-        if outcome.facts:
-            return outcome.facts
-        if outcome.bad_input:
-            raise UsageError(outcome.reason)
-        raise StepbenchError(f"could not look at the models: {outcome.reason}\n{outcome.log or ''}".strip())
 
     def _run_rounds(self, launcher: Launcher, ledger: Ledger) -> None:
         try:
@@ -130,7 +117,7 @@ class Study:
     def _run_process(self, launcher: Launcher, ledger: Ledger, row: Row, round_index: int) -> None:
         start = time.monotonic()
         outcome = launcher.run(self._job("time", launcher, ledger, row), self._settings.timeout)
-        if outcome.bad_input:
+        if outcome.bad_input and not ledger.planned[row.id].model.listed:
             self._input_errors.append(outcome.reason)
         ledger.record(row, round_index, outcome)
         self._save(ledger)

@@ -18,7 +18,9 @@ from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
 from stepbench.worker.step import Step
 from stepbench.workloads.structure import enter_train_mode, repeated_blocks, transformers_models
-from stepbench.workloads.workload import Workload
+from stepbench.workloads.workload import OWN_FUNCTION, Workload
+
+_WRONG_INPUTS = f"The model may need other inputs than stepbench made for it. {OWN_FUNCTION}"
 
 
 @dataclass
@@ -47,7 +49,7 @@ def backends(variant: Variant, device: torch.device) -> Iterator[None]:
 def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.device) -> Assembly:
     seed_everything(settings.seed)
     # Cast before adapting: PEFT keeps its adapters in fp32 on purpose.
-    workload = workloads.build(spec, variant, settings, device)
+    workload = workloads.source(spec).build(spec, variant, settings, device)
     variant = {**variant, "attention": variant["attention"] or workload.attention}
     own_optimizer = variant["optimizer"] is None and workload.make_optimizer is not None
     enter_train_mode(workload.model)
@@ -75,8 +77,11 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
         accumulate=variant["accumulate"],
         max_grad_norm=None if variant["clip"] == "off" else variant["clip"],
         cuda_graphs=device.type == "cuda" and compile.asks_for_cuda_graphs(variant["compile"]),
+        advice=_WRONG_INPUTS if workload.made_inputs and variant["compile"] == "off" else "",
     )
-    observed: dict[str, Any] = {"model_class": type(workload.model).__name__}
+    observed: dict[str, Any] = {"model_class": type(workload.model).__name__, **workload.observed}
+    if workload.made_inputs:
+        observed["inputs"] = {name: list(x.shape) for name, x in step.batch.items() if torch.is_tensor(x)}
     if updater and own_optimizer:
         observed["own_optimizer"] = True
     if train.is_lora(variant["train"]):
@@ -106,7 +111,7 @@ def _make_optimizer(
             optimizer_impl=optimizer.implementations(name, device)[0],
         )
     elif workload.make_optimizer:
-        workload.warnings.append("the optimizer flags replace the function's own optimizer.")
+        workload.warnings.append("the optimizer flags replace the model's own optimizer.")
     return optimizer.build(
         weights, variant["optimizer"], variant["optimizer_arg"], variant["optimizer_impl"], device
     )

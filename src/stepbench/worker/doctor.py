@@ -6,7 +6,7 @@ import warnings
 
 import torch
 
-from stepbench.axes import attention
+from stepbench.axes import apex, attention
 from stepbench.core.gpus import peak_tflops
 from stepbench.core.job import Finding
 from stepbench.meters.cpu_load import usable_cores
@@ -16,6 +16,7 @@ from stepbench.worker.machine import choose_device, cpu_name, installed
 _PACKAGES = {
     "transformers": "presets and Hub models need it: pip install transformers",
     "peft": "--train lora needs it: pip install peft",
+    "timm": "timm:NAME, resnet50 and vit-giant need it: pip install timm",
     "flash-attn": "--attention flash_attention_2 needs it: pip install flash-attn. sdpa:flash does not",
 }
 
@@ -33,6 +34,8 @@ def examine() -> list[Finding]:
         Finding(name="SDPA kernels", ok=bool(kernels), detail=f"{', '.join(kernels)} on {device}")
     )
     findings.append(_compiler(device))
+    obstacle = apex.obstacle("adamw", device)
+    findings.append(Finding(name="Apex", ok=not obstacle, detail=obstacle or "FusedAdam and FusedSGD"))
     return findings
 
 

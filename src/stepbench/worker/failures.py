@@ -46,7 +46,9 @@ def classify(error: BaseException, warned: Sequence[str] = ()) -> Outcome:
     if refusal and not _user_line(error, innermost_only=True):
         return Outcome(status="unsupported", reason=summary(error, 300))
     place = "" if isinstance(error, StepbenchError) else _user_line(error)
-    return Outcome(status="error", reason=summary(error) + place)
+    return Outcome(
+        status="error", reason="\n".join([summary(error) + place, *getattr(error, "__notes__", ())])
+    )
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -11,11 +11,12 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
+from stepbench.axes import optimizer
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS, dtypes, exact_partial_sums
 from stepbench.core.errors import summary
 from stepbench.core.files import short_digest
-from stepbench.core.results import Fingerprint
+from stepbench.core.results import Fingerprint, Variant
 from stepbench.core.sketch_table import Table, distances, encode
 from stepbench.meters import dropout
 from stepbench.meters.sketch import Noise
@@ -35,21 +36,38 @@ _UPDATES = 2  # the second brings in momentum and the other running averages
 _LEARNING_RATE_FACTOR = 1000
 
 
-def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
-    noise = Noise(step.device, seed)
+def _begin(step: Step, precision: str, noise: Noise) -> tuple[Fingerprint, list[torch.Tensor]]:
     named = {name: w for name, w in step.weights.items() if w.is_floating_point() or w.is_complex()}
-    weights = list(named.values())
-    trainable = {position: weight for position, weight in enumerate(weights) if weight.requires_grad}
-    inputs = tensors_in(step.batch)
+    weights, inputs = list(named.values()), tensors_in(step.batch)
     result = Fingerprint(
         names=list(named),
         sizes=[weight.numel() for weight in weights],
-        trainable=list(trainable),
+        trainable=[position for position, weight in enumerate(weights) if weight.requires_grad],
         start=encode(noise.sketch(dict(enumerate([*weights, *filter(torch.is_floating_point, inputs)])))),
         batch_digest=_digest([tensor for tensor in inputs if not tensor.is_floating_point()]),
         weight_roundoff=max((torch.finfo(weight.dtype).eps / 2 for weight in weights), default=0.0),
         compute_roundoff=max(PRECISIONS[precision].roundoff, _FINEST_ROUNDOFF),
     )
+    return result, weights
+
+
+def take_update_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerprint:
+    """The update alone, and the plain loop's beside it."""
+    noise, own = Noise(step.device, seed), step.optimizer
+    result, weights = _begin(step, variant["precision"], noise)
+    step.optimizer = optimizer.build(
+        weights, variant["optimizer"], variant["optimizer_arg"], "loop", step.device
+    )
+    result.loop_update = encode(_update(step, dict(enumerate(weights)), noise))
+    step.optimizer = own
+    result.update = encode(_update(step, dict(enumerate(weights)), noise))
+    return result
+
+
+def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
+    noise = Noise(step.device, seed)
+    result, weights = _begin(step, precision, noise)
+    trainable = {position: weights[position] for position in result.trainable}
 
     for module in step.modules:
         dropout.zero_rates(module)
@@ -155,7 +173,8 @@ def _update(step: Step, trainable: dict[int, torch.Tensor], noise: Noise) -> Tab
     before = noise.sketch(trainable)
     for index in range(_UPDATES):
         for position, weight in trainable.items():
-            weight.grad = torch.empty_like(weight)
+            if weight.grad is None:
+                weight.grad = torch.empty_like(weight)
             # Kept away from zero, where Adam's division magnifies rounding and fp16 underflows.
             noise.rewrite(
                 weight.grad,

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
-from stepbench.axes import attention, compile
+from stepbench.axes import attention, compile, uses_compiler
 from stepbench.axes.phases import has_backward
 from stepbench.core.errors import UnsupportedError, summary
 from stepbench.core.results import PHASES, Check, Compilation, Memory, Row
@@ -23,6 +23,7 @@ from stepbench.workloads.trees import tensors_in
 from stepbench.workloads.workload import count_samples, count_tokens
 
 _ENERGY_MS = 600.0  # several jumps of NVML's energy counter
+_NOTABLY_UNUSED = 0.05
 _OPEN_ATTENTION = (None, "eager", "sdpa")  # whose operators PyTorch's dispatcher sees
 
 
@@ -50,7 +51,7 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
         used = memory.from_allocations(resident, trace.allocations)
     capture = timed.capture if trace.launched_cuda_graphs else None
     _record_peaks(row, step, capture.with_replay(used) if capture else used)
-    _record_compilation(row, step, timed, trace)
+    record_compilation(row, step, timed, trace)
     saw_sdpa = _count_flops(row, step)
     _record_attention(row, step, trace, saw_sdpa)
 
@@ -66,7 +67,7 @@ def _count_work(row: Row, step: Step) -> None:
     row.tokens_per_step = tokens * step.accumulate if tokens else None
 
 
-def _all_finite(tensors: list[torch.Tensor]) -> bool:
+def all_finite(tensors: list[torch.Tensor]) -> bool:
     # The largest magnitude is NaN or infinite if any entry is, and takes no memory to find.
     dense = (tensor.detach().to_dense() for tensor in tensors if tensor.numel())
     largest = [torch.linalg.vector_norm(tensor, math.inf).float().cpu() for tensor in dense]
@@ -74,7 +75,7 @@ def _all_finite(tensors: list[torch.Tensor]) -> bool:
 
 
 def _finiteness(step: Step, timed: Timed) -> Check:
-    if not _all_finite(step.trainable):
+    if not all_finite(step.trainable):
         return Check(verdict="non-finite", reason="the weights became NaN or infinite.")
     if step.last_loss is not None and not math.isfinite(step.last_loss.item()):
         return Check(verdict="non-finite", reason="the loss is NaN or infinite.")
@@ -82,7 +83,7 @@ def _finiteness(step: Step, timed: Timed) -> Check:
         return Check(verdict="non-finite", reason="the gradients overflow at every loss scale.")
     if step.phases == "forward+backward" and step.scaler is None:
         step.compute_gradients()
-        finite = _all_finite([weight.grad for weight in step.trainable if weight.grad is not None])
+        finite = all_finite([weight.grad for weight in step.trainable if weight.grad is not None])
         step.clear_gradients()
         if not finite:
             return Check(verdict="non-finite", reason="the gradients are NaN or infinite.")
@@ -121,22 +122,23 @@ def _record_peaks(row: Row, step: Step, used: memory.StepMemory | None) -> None:
     row.memory.peak_bytes = max(used.peaks.values()) if used else None
 
 
-def _record_compilation(row: Row, step: Step, timed: Timed, trace: Trace) -> None:
+def record_compilation(row: Row, step: Step, timed: Timed, trace: Trace) -> None:
     mode, compiled = row.variant["compile"], timed.compiled
     row.observed["cuda_graphs"] = trace.launched_cuda_graphs
     if compiled.graphs:
         row.compilation = Compilation(graphs=compiled.graphs, graph_breaks=compiled.graph_breaks)
         if compiled.graph_breaks:
             row.observed["graph_break_reasons"] = compiler.graph_break_reasons()
-    elif mode not in ("off", None):
+    elif uses_compiler(row.variant):
         raise UnsupportedError(
             "torch.compile compiled nothing. Check that the loss function calls the model itself, "
             "and that TORCHDYNAMO_DISABLE is not set."
         )
-    if compile.asks_for_cuda_graphs(mode) and not trace.launched_cuda_graphs:
+    wanted = step.cuda_graphs or compile.asks_for_cuda_graphs(mode)
+    if wanted and not trace.launched_cuda_graphs:
         why = "TORCH_LOGS=perf_hints shows why" if step.device.type == "cuda" else "they need a GPU"
-        row.warnings.append(f"{mode} ran without CUDA graphs: {why}.")
-    elif compile.asks_for_cuda_graphs(mode) and compiler.cuda_graph_skips():
+        row.warnings.append(f"{'the optimizer' if mode == 'off' else mode} ran without CUDA graphs: {why}.")
+    elif wanted and compiler.cuda_graph_skips():
         row.warnings.append("only part of the step ran in CUDA graphs: TORCH_LOGS=perf_hints shows why.")
 
 
@@ -165,6 +167,7 @@ def _count_flops(row: Row, step: Step) -> bool:
                 step.backward(loss)
                 gradients = [weight.grad for weight in step.trainable if weight.grad is not None]
                 row.memory.by_kind["gradients"] = memory.storage_bytes(gradients, step.device)
+                _warn_of_unused_weights(row, step)
     except Exception as error:  # for one, the uncompiled pass may not fit where the compiled one does
         row.warnings.append(f"FLOPs could not be counted ({summary(error, 120)}).")
     else:
@@ -172,6 +175,13 @@ def _count_flops(row: Row, step: Step) -> bool:
     finally:
         step.clear_gradients()
     return counter.saw_sdpa
+
+
+def _warn_of_unused_weights(row: Row, step: Step) -> None:
+    unused = {name: w.numel() for name, w in step.weights.items() if w.requires_grad and w.grad is None}
+    if (share := sum(unused.values()) / (row.trainable_parameters or 1)) >= _NOTABLY_UNUSED:
+        largest = max(unused, key=unused.__getitem__)
+        row.warnings.append(f"{share:.0%} of the trainable parameters got no gradient, such as {largest}.")
 
 
 def _record_attention(row: Row, step: Step, trace: Trace, saw_sdpa: bool) -> None:

@@ -7,14 +7,17 @@ from collections.abc import Iterator
 
 import torch
 
+from stepbench.axes import uses_compiler
+from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core.job import Outcome, RowJob
 from stepbench.core.results import Fingerprint, Row
 from stepbench.meters import compiler
 from stepbench.meters.nvml import Gpu
 from stepbench.worker.assemble import Assembly, assemble, backends
-from stepbench.worker.fingerprint import take_fingerprint
+from stepbench.worker.fingerprint import take_fingerprint, take_update_fingerprint
 from stepbench.worker.inspection import inspect_step
 from stepbench.worker.machine import choose_device
+from stepbench.worker.optimizer_step import OptimizerStep, assemble_optimizer, inspect_optimizer
 from stepbench.worker.timing import BUSY_GPU, time_step
 
 _BUSY_GPU_BYTES = 10**9  # more than a desktop takes
@@ -28,7 +31,7 @@ def run_row(job: RowJob) -> Iterator[Outcome]:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     compiler.forbid_eager_fallback()
-    if job.variant["compile"] != "off" and not job.cold and not job.fingerprint:
+    if uses_compiler(job.variant) and not job.cold and not job.fingerprint:
         compiler.compile_without_helpers()
 
     with backends(job.variant, device):
@@ -51,7 +54,8 @@ def run_row(job: RowJob) -> Iterator[Outcome]:
 
 
 def _assemble(job: RowJob, device: torch.device) -> Assembly:
-    assembly = assemble(job.model, job.variant, job.settings, device)
+    build = assemble_optimizer if job.variant["phases"] == OPTIMIZER_ALONE else assemble
+    assembly = build(job.model, job.variant, job.settings, device)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what building left behind is no part of the step
     return assembly
@@ -69,10 +73,14 @@ def _measure(job: RowJob, assembly: Assembly, gpu: Gpu | None) -> tuple[Row, "we
         warnings=assembly.warnings + timed.warnings,
         processes=[timed.process],
     )
-    if job.inspect:
+    if job.inspect and isinstance(step, OptimizerStep):
+        inspect_optimizer(row, step, timed, gpu, job.settings.trace)
+    elif job.inspect:
         inspect_step(row, step, timed, gpu, own_process=True)
     return row, weakref.ref(next(step.model.parameters(), torch.empty(0)))
 
 
 def _fingerprint(job: RowJob, assembly: Assembly) -> Fingerprint:
+    if isinstance(assembly.step, OptimizerStep):
+        return take_update_fingerprint(assembly.step, job.variant, job.settings.seed)
     return take_fingerprint(assembly.step, job.variant["precision"], job.settings.seed)

@@ -30,6 +30,7 @@ class Step:
     accumulate: int = 1
     max_grad_norm: float | None = None
     cuda_graphs: bool = False  # asked for; only a trace shows whether they ran
+    advice: str = ""  # for when the first forward pass fails
     around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     last_loss: torch.Tensor | None = field(default=None, init=False)
     modules: list[nn.Module] = field(init=False)
@@ -76,12 +77,17 @@ class Step:
         autocast = (
             torch.autocast(self.device.type, self.autocast) if self.autocast else contextlib.nullcontext()
         )
-        with torch.set_grad_enabled(self.phases != "no-grad"), autocast:
-            loss = self.loss_fn(self.runner, self.batch)
+        try:
+            with torch.set_grad_enabled(self.phases != "no-grad"), autocast:
+                loss = self.loss_fn(self.runner, self.batch)
+        except Exception as error:
+            if self.advice and self.last_loss is None:
+                error.add_note(self.advice)
+            raise
         if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            hint = " Does the batch have labels?" if loss is None else ""
-            raise UsageError(f"the loss must be a scalar tensor, and loss_fn gave {got}.{hint}")
+            hint = self.advice or ("Does the batch have labels?" if loss is None else "")
+            raise UsageError(f"the loss must be a scalar tensor, and loss_fn gave {got}. {hint}".strip())
         return loss
 
     def backward(self, loss: torch.Tensor, loss_scale: float | None = None) -> None:

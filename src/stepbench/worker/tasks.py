@@ -13,9 +13,9 @@ from pydantic import TypeAdapter
 
 from stepbench.core.errors import StepbenchError
 from stepbench.core.files import write_atomically
-from stepbench.core.job import DescribeJob, DoctorJob, Job, Outcome
+from stepbench.core.job import DoctorJob, Job, MachineJob, ModelJob, Outcome
 from stepbench.core.protocol import JOB_FILE, OUTCOME_FILE
-from stepbench.worker.describe import describe
+from stepbench.worker.describe import describe_machine, describe_model
 from stepbench.worker.doctor import examine
 from stepbench.worker.failures import classify
 from stepbench.worker.row_task import run_row
@@ -38,8 +38,10 @@ def main(folder: Path) -> None:
 
 
 def _outcomes(job: Job) -> Iterator[Outcome]:
-    if isinstance(job, DescribeJob):
-        yield Outcome(facts=describe(job))
+    if isinstance(job, MachineJob):
+        yield Outcome(facts=describe_machine(job))
+    elif isinstance(job, ModelJob):
+        yield Outcome(described=describe_model(job))
     elif isinstance(job, DoctorJob):
         yield Outcome(findings=examine())
     else:

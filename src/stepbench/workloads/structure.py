@@ -50,7 +50,17 @@ def attention_implementation(model: nn.Module) -> str | None:
         if found.config._attn_implementation != "eager"
         or any(re.search("Attention|Attn", type(module).__name__) for module in found.modules())
     }
+    if not names and (layers := timm_attention_layers(model)):
+        return "sdpa" if any(layer.fused_attn for layer in layers) else "eager"
     return "+".join(sorted(names)) or None
+
+
+def timm_attention_layers(model: nn.Module) -> list[Any]:
+    return [module for module in model.modules() if isinstance(vars(module).get("fused_attn"), bool)]
+
+
+def parameter_names(model: nn.Module) -> list[str]:
+    return [name for name, _ in model.named_parameters(remove_duplicate=False)]
 
 
 def enter_train_mode(model: nn.Module) -> bool:

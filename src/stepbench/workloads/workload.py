@@ -11,6 +11,13 @@ from stepbench.workloads.trees import tensors_in
 
 LossFn = Callable[[Any, Any], torch.Tensor]
 
+OWN_FUNCTION = """Describe it in a function, and run that as file.py:build:
+
+    def build(batch, seq):
+        model = ...
+        inputs = {"input_ids": ..., "labels": ...}
+        return model, inputs, lambda model, inputs: model(**inputs).loss"""
+
 
 def model_loss(model: Any, batch: Any) -> torch.Tensor:
     loss: torch.Tensor = model(**batch).loss
@@ -23,7 +30,9 @@ class Workload:
     batch: Any
     loss_fn: LossFn = model_loss
     make_optimizer: Callable[[nn.Module, list[nn.Parameter]], torch.optim.Optimizer] | None = None
-    attention: str | None = None  # transformers' implementation, where the model is one of its own
+    attention: str | None = None  # where the model has a choice
+    made_inputs: bool = False  # by stepbench, which may have got them wrong
+    observed: dict[str, Any] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
 
 

@@ -1,9 +1,12 @@
 """A transformers config from a preset, a file or the Hub, with `--set` applied."""
 
+import copy
 import json
+import re
 from pathlib import Path
 from typing import Any
 
+import transformers
 from transformers import CONFIG_MAPPING
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
@@ -11,6 +14,7 @@ from stepbench.core.errors import UsageError, nearest, summary, unknown
 from stepbench.core.files import read_text
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.presets import PRESETS
+from stepbench.workloads.hf.text import configs_within
 
 # They have flags of their own, and a row must not say one thing and run another.
 _OWN_FLAGS = {
@@ -20,6 +24,10 @@ _OWN_FLAGS = {
     "_attn_implementation": "--attention",
     "gradient_checkpointing": "--checkpointing",
 }
+_MODEL_CLASS = re.compile(r"^[A-Z]\w*(Model|For[A-Z]|LMHead|WithProjection|WithTeacher|Backbone)")
+_NO_MODEL = re.compile(r"^(Auto(Model|Backbone)|DataCollator|PreTrained)|PreTrainedModel$|Config$|Processor")
+# Configs take these, but do not list them.
+_UNLISTED = ("num_labels", "experts_implementation")
 
 
 def load(spec: ModelSpec, overrides: dict[str, Any], trust_remote_code: bool, refresh: bool = False) -> Any:
@@ -28,13 +36,15 @@ def load(spec: ModelSpec, overrides: dict[str, Any], trust_remote_code: bool, re
         raise UsageError(f"choose {key} with {_OWN_FLAGS[key]}, not with --set.")
     config_class, fields = _source(spec, trust_remote_code, refresh)
     try:
-        plain = config_class.from_dict(dict(fields))
+        plain = config_class.from_dict(copy.deepcopy(fields))
         known = set(settable_keys(plain))
         # A training step has no use for a KV cache, but transformers builds one unless told not to.
-        wanted = {"use_cache": False, **overrides}
-        changes = {plain.attribute_map.get(key, key): value for key, value in wanted.items() if key in known}
+        wanted = {key: False for key in known if key.rpartition(".")[2] == "use_cache"} | overrides
         # Built anew, so that derived fields such as head_dim follow what was changed.
-        config = config_class.from_dict({**fields, **changes})
+        changed_fields = copy.deepcopy(fields)
+        for key in filter(known.__contains__, wanted):
+            _assign(changed_fields, plain, key, wanted[key])
+        config = config_class.from_dict(changed_fields)
     except Exception as error:
         changed = f" with --set {overrides}" if overrides else ""
         raise UsageError(f"the config of {spec.name}{changed} is not valid: {summary(error)}") from error
@@ -43,10 +53,60 @@ def load(spec: ModelSpec, overrides: dict[str, Any], trust_remote_code: bool, re
 
 
 def settable_keys(config: Any) -> list[str]:
-    return [key for key in (*config.to_dict(), *config.attribute_map) if not key.startswith("_")]
+    """With those of its parts, as in `text_config.hidden_size`."""
+    own = [key for key in (*config.to_dict(), *config.attribute_map, *_UNLISTED) if not key.startswith("_")]
+    parts = {name: getattr(config, name, None) for name in config.sub_configs}
+    nested = [
+        f"{name}.{key}"
+        for name, part in parts.items()
+        if hasattr(part, "sub_configs")
+        for key in settable_keys(part)
+    ]
+    return [key for key in own + nested if key.rpartition(".")[2] not in _OWN_FLAGS]
+
+
+def _assign(fields: dict[str, Any], plain: Any, key: str, value: Any) -> None:
+    name, _, rest = key.partition(".")
+    if not rest:
+        if name == "num_labels":  # the names of the old ones would win
+            fields.pop("id2label", None)
+            fields.pop("label2id", None)
+        if name == "architectures" and isinstance(value, str):
+            value = [value]
+        fields[plain.attribute_map.get(name, name)] = value
+        return
+    if not isinstance(fields.get(name), dict):
+        fields[name] = getattr(plain, name).to_dict()
+    _assign(fields[name], getattr(plain, name), rest, value)
+
+
+def fill_in_tokens(config: Any, needs_padding: bool) -> None:
+    """Default configs leave out ids that a tokenizer would bring, and that training needs."""
+    needed = ["pad_token_id"] * (needs_padding or config.is_encoder_decoder)
+    needed += ["decoder_start_token_id"] * config.is_encoder_decoder
+    for part in configs_within(config):
+        for name in needed:
+            if getattr(part, name, None) is None:
+                setattr(part, name, 0)
+
+
+def class_names() -> list[str]:
+    """The names that may be model classes, found without importing them."""
+    return [name for name in dir(transformers) if _MODEL_CLASS.search(name) and not _NO_MODEL.search(name)]
+
+
+def _class_config(name: str) -> Any:
+    if name not in class_names():
+        raise unknown("transformers class", name, class_names(), "Name a model, such as BertForMaskedLM.")
+    try:
+        return getattr(transformers, name).config_class
+    except Exception as error:
+        raise UsageError(f"cannot import {name} from transformers: {summary(error, 200)}") from error
 
 
 def _source(spec: ModelSpec, trust_remote_code: bool, refresh: bool) -> tuple[Any, dict[str, Any]]:
+    if spec.kind == "hf":
+        return _class_config(spec.location), {"architectures": [spec.location]}
     if spec.kind == "preset":
         preset = PRESETS[spec.location]
         fields = {

@@ -1,0 +1,204 @@
+"""Which architectures take a step: all in transformers' mappings, shrunk, and one of each timm family.
+
+python benchmarks/architectures.py [--jobs N] [--task NAME] [MODEL_TYPE...]
+
+Each is first trained by plain PyTorch where the task has obvious inputs. Then stepbench plans,
+assembles and steps it from its config file, as `run` does. The target is for those that train plainly.
+"""
+
+import argparse
+import collections
+import contextlib
+import gc
+import json
+import multiprocessing
+import multiprocessing.connection
+import os
+import re
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import timm
+import torch
+import transformers
+import transformers.modeling_layers
+from shrink import shrink
+
+from stepbench.core.errors import summary
+from stepbench.core.job import MachineJob, ModelJob
+from stepbench.study import grid
+from stepbench.study.request import make_request
+from stepbench.study.survey import Surveyed
+from stepbench.worker.assemble import assemble
+from stepbench.worker.describe import describe_machine, describe_model
+from stepbench.workloads.hf.tasks import TASKS
+
+TARGET, TARGETED = 0.9, ("causal LM", "masked LM", "seq2seq LM", "image classification")
+SHRINKINGS = [(2, True), (4, True), (2, False), (12, True), (64, True)]  # layers, and whether to narrow
+MOST_PARAMETERS, TIMEOUT_S, SEQ = 300_000_000, 120, 32
+SMALL_FIRST = "zepto atto femto pico nano xxs micro tiny mini xs small".split()  # noqa: SIM905
+
+
+def shrunk_configs(model_type, class_name):
+    default = transformers.CONFIG_MAPPING[model_type]().to_dict()
+    for layers, narrow in SHRINKINGS:
+        with contextlib.suppress(Exception):
+            fields = {**shrink(default, layers, narrow), "architectures": [class_name]}
+            with torch.device("meta"):
+                size = build(fields).num_parameters()
+            if size <= MOST_PARAMETERS:
+                yield fields
+
+
+def build(fields):
+    cls = getattr(transformers, fields["architectures"][0])
+    config = transformers.CONFIG_MAPPING[fields["model_type"]].from_dict(json.loads(json.dumps(fields)))
+    return cls._from_config(
+        config if isinstance(config, cls.config_class) else config.get_text_config()
+    ).train()
+
+
+def plain_step(task, fields):
+    model = build(fields)
+    if task == "image classification":
+        config = getattr(model.config, "vision_config", model.config)
+        side = getattr(config, "image_size", 224)
+        size = (side, side) if isinstance(side, int) else side
+        inputs = [torch.randn(2, getattr(config, "num_channels", 3), *size)]
+        loss = model(*inputs, labels=torch.tensor([0, 1])).loss
+    else:
+        ids = torch.randint(5, 30, (2, SEQ))
+        decoder = {"decoder_input_ids": ids} if task == "seq2seq LM" else {}
+        loss = model(input_ids=ids, labels=ids, use_cache=False, **decoder).loss
+    loss.backward()
+
+
+def stepbench_step(model, **options):
+    request = make_request([model], {"device": "cpu", "batch": 2, "audio_seconds": 1, **options})
+    settings, spec = request.settings, request.models[0]
+    facts = describe_machine(MachineJob(settings=settings, optimizers=["adamw"], optimizer_args=[{}]))
+    described = describe_model(ModelJob(settings=settings, model=spec, sets=[{}], fed=True))
+    (planned,) = grid.plan(request, facts, [Surveyed(spec, described.facts)])
+    step = assemble(spec, planned.variant, settings, torch.device("cpu")).step
+    step()
+    if not step.last_loss.isfinite():
+        raise ValueError("the loss is not finite")
+
+
+def step_from_file(fields):
+    with tempfile.TemporaryDirectory() as folder:
+        (Path(folder) / "config.json").write_text(json.dumps(fields))
+        try:
+            stepbench_step(folder, seq=SEQ)
+        except Exception as error:
+            if not (advised := re.search(r"Use --seq (\d+)", str(error))):
+                raise
+            stepbench_step(folder, seq=int(advised[1]))
+
+
+def failure(function, *arguments):
+    try:
+        function(*arguments)
+    except Exception as error:
+        return summary(error, 200)
+    return None
+
+
+def try_one(task, name, class_name):
+    """Whether it can be built, whether it trains in plain PyTorch, and why stepbench fails if it does."""
+    if task == "timm":
+        return True, None, failure(stepbench_step, f"timm:{name}")
+    built, why = False, "no small config of it can be built"
+    with contextlib.suppress(Exception):
+        for fields in shrunk_configs(name, class_name):
+            built = True
+            if task not in TARGETED:
+                why = failure(step_from_file, fields)
+                break
+            if (why := failure(plain_step, task, fields)) is None:
+                return True, True, failure(step_from_file, fields)
+    return built, False if task in TARGETED else None, why
+
+
+def in_processes(cases, jobs):
+    """A fresh fork for each, since some crash or hang."""
+
+    def child(case, pipe):
+        for stream in (1, 2):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+        torch.set_num_threads(1)
+        pipe.send(try_one(*case))
+
+    waiting, running = collections.deque(cases), {}
+    while waiting or running:
+        while waiting and len(running) < jobs:
+            case, (ours, theirs) = waiting.popleft(), multiprocessing.Pipe(duplex=False)
+            process = multiprocessing.get_context("fork").Process(target=child, args=(case, theirs))
+            process.start()
+            theirs.close()
+            running[ours] = case, process, time.monotonic() + TIMEOUT_S
+        ready = multiprocessing.connection.wait(list(running), timeout=1)
+        for pipe, (case, process, deadline) in list(running.items()):
+            if pipe in ready or time.monotonic() > deadline:
+                result = True, None, "crashed, or took too long"
+                with contextlib.suppress(EOFError):
+                    result = pipe.recv() if pipe in ready else result
+                process.kill()
+                process.join()
+                del running[pipe]
+                yield case, result
+
+
+def all_cases():
+    for task in {task.mapping: task for task in TASKS}.values():
+        for model_type, names in task.class_names.items():
+            for class_name in [names] if isinstance(names, str) else names:
+                yield task.name, model_type, class_name
+    for family in timm.list_modules():
+        names = timm.list_models(module=family)
+        if names:
+            yield "timm", min(names, key=smallness), family
+
+
+def smallness(name):
+    rank = next((rank for rank, word in enumerate(SMALL_FIRST) if word in name), len(SMALL_FIRST))
+    return rank, [int(number) for number in re.findall(r"\d+", name)]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("names", nargs="*", metavar="MODEL_TYPE")
+    parser.add_argument("--task", action="append")
+    parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()))
+    args = parser.parse_args()
+    cases = [
+        case
+        for case in all_cases()
+        if case[0] in (args.task or case) and (not args.names or case[1] in args.names)
+    ]
+    gc.freeze()  # or every fork copies all that was imported
+    counts = collections.defaultdict(collections.Counter)
+    for (task, name, class_name), (built, plain, why) in in_processes(cases, args.jobs):
+        counts[task].update(all=1, built=int(built), plain=int(bool(plain)), works=int(why is None))
+        if why:
+            blame = "unbuilt" if not built else "plain fails" if plain is False else "FAILS"
+            print(f"{blame}: {task}, {name} ({class_name}): {why}", flush=True)
+
+    print(f"\ntransformers {transformers.__version__}, timm {timm.__version__}, torch {torch.__version__}\n")
+    print(
+        "| task | classes | built | train in plain PyTorch | step in stepbench | share |\n" + "|---" * 6 + "|"
+    )
+    missed = False
+    for task, count in counts.items():
+        base = count["plain"] if task in TARGETED else count["built"]
+        share = count["works"] / (base or 1)
+        missed |= task in TARGETED and share < TARGET
+        plain = count["plain"] if task in TARGETED else ""
+        print(f"| {task} | {count['all']} | {count['built']} | {plain} | {count['works']} | {share:.0%} |")
+    return missed
+
+
+if __name__ == "__main__":
+    sys.exit(main())

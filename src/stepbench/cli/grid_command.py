@@ -1,0 +1,73 @@
+"""What `run` and `optim` share: a grid's flags, running it, and the exit status."""
+
+import argparse
+import time
+from collections.abc import Mapping
+
+from stepbench.axes import AXES
+from stepbench.cli.quiet import import_numerics_without_threads
+from stepbench.core.settings import SETTINGS, flag
+from stepbench.study.commands import AXES_OF, SETTINGS_OF, Command
+
+
+def add_arguments(
+    parser: argparse.ArgumentParser, command: Command, own_help: Mapping[str, str] | None = None
+) -> list[str]:
+    parser.usage = f"stepbench {command} MODEL... [axes] [settings]"
+    parser.add_argument(
+        "models",
+        nargs="*",
+        metavar="MODEL",
+        help="a preset, a Hub id, a model folder, a config.json, hf:Class, timm:name, torchbench:name, "
+        "file.py:function, @file or @suite:name",
+    )
+    axes = parser.add_argument_group("axes", "Each takes a comma list. The grid is their product.")
+    for name in AXES_OF[command]:
+        _add(axes, name, AXES[name].metavar, (own_help or {}).get(name, AXES[name].help), "append")
+    settings = parser.add_argument_group("settings")
+    for name in SETTINGS_OF[command]:
+        _add(settings, name, SETTINGS[name].metavar, SETTINGS[name].help, "store")
+    _add(settings, "config", "FILE.yaml", "the same keys as the flags; flags win", "store")
+    return [flag(name) for name in (*AXES_OF[command], *SETTINGS_OF[command], "config")]
+
+
+def _add(group: "argparse._ArgumentGroup", name: str, metavar: str | None, help: str, action: str) -> None:
+    if metavar is None:
+        group.add_argument(flag(name), action="store_true", default=None, help=help)
+    else:
+        group.add_argument(flag(name), action=action, metavar=metavar, help=help)
+
+
+def execute(arguments: argparse.Namespace, command: Command) -> int:
+    started = time.monotonic()
+    import_numerics_without_threads()
+    from rich.console import Console
+
+    from stepbench.report.progress import ConsoleProgress
+    from stepbench.report.terminal import print_plan, print_results
+    from stepbench.study.request import make_request
+    from stepbench.study.runner import Study
+
+    options = vars(arguments)
+    request = make_request(options.pop("models"), options, command)
+    console, progress = Console(highlight=False), ConsoleProgress()
+    study = Study(request, progress, started)
+    try:
+        with progress:
+            results = study.run()
+    except BaseException as error:
+        # Whatever stopped the run, show what it had measured.
+        if any(row.status == "ok" for row in study.results.rows):
+            print_results(study.results, console)
+        if isinstance(error, KeyboardInterrupt):
+            saved = request.settings.out and study.results.rows
+            progress.notice(
+                "Interrupted." + (" Run the same command with --resume to finish." if saved else "")
+            )
+        raise
+    if request.settings.dry_run:
+        print_plan(study.planned_rows, console)
+        return 0 if any(row.status == "ok" for row in study.planned_rows) else 1
+    print_results(results, console)
+    measured = [row for row in results.rows if row.status == "ok"]
+    return 0 if measured and not any(row.failed_check for row in measured) else 1

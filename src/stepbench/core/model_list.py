@@ -1,0 +1,70 @@
+"""`@file` and `@suite:NAME`: several models in one argument."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from stepbench.core import parse
+from stepbench.core.errors import UsageError, unknown
+from stepbench.core.files import read_text
+from stepbench.core.model_spec import ModelSpec, parse_model
+from stepbench.core.suites import SUITES
+
+_SUITE = "@suite:"
+_COMMENT = re.compile(r"(^|\s)#.*")
+_WITH_BATCH = re.compile(r"""(?P<model>.+?)[\s,;]+["']?(?P<batch>[-+]?\d[\d.]*)["']?""")
+_AROUND = " \t\xa0\u200b\ufeff"  # joined files have a BOM within
+
+
+def expand(text: str) -> list[ModelSpec]:
+    """The models that one MODEL argument stands for."""
+    text = text.strip()
+    return list(_list(text, Path(), ())) if text.startswith("@") else [parse_model(text)]
+
+
+def _list(argument: str, folder: Path, within: tuple[Path, ...]) -> Iterable[ModelSpec]:
+    if argument.lower().startswith(_SUITE):
+        name = parse.word(argument[len(_SUITE) :])
+        if name not in SUITES:
+            raise unknown("suite", name, SUITES)
+        return _entries(SUITES[name], argument, folder, within)
+    if argument == "@":
+        raise UsageError("@ needs a file after it, as in @models.txt.")
+    path = folder / Path(argument[1:].strip()).expanduser()
+    if path.resolve() in within:
+        raise UsageError(f"{path} includes itself.")
+    found = list(_entries(read_text(path).splitlines(), str(path), path.parent, (*within, path.resolve())))
+    if not found:
+        raise UsageError(f"{path} names no model.")
+    return found
+
+
+def _entries(
+    lines: Iterable[str], source: str, folder: Path, within: tuple[Path, ...]
+) -> Iterator[ModelSpec]:
+    for number, line in enumerate(lines, 1):
+        if not (text := _COMMENT.sub("", line.strip(_AROUND)).strip(_AROUND + ",;")):
+            continue
+        try:
+            yield from _list(text, folder, within) if text.startswith("@") else [_entry(text, folder)]
+        except UsageError as error:
+            yield ModelSpec(text, "invalid", f"line {number} of {source}: {error}", listed=True)
+
+
+def _entry(text: str, folder: Path) -> ModelSpec:
+    batch = None
+    if (found := _WITH_BATCH.fullmatch(text)) and not _is_model_folder(text, folder):
+        try:
+            text, batch = found["model"], parse.integer(1)(found["batch"])
+        except UsageError as error:
+            raise UsageError(f"the batch size {error}") from None
+    return dataclasses.replace(parse_model(text.strip("\"'"), folder), listed=True, batch=batch)
+
+
+def _is_model_folder(text: str, folder: Path) -> bool:
+    """Its name may end in a number, as in `run 2`."""
+    try:
+        return any((base / text / "config.json").is_file() for base in (Path(), folder))
+    except OSError:
+        return False

@@ -1,0 +1,146 @@
+"""The optimizer's step alone, over a model's parameter shapes, with gradients that stay where they are."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from stepbench import workloads
+from stepbench.axes import optimizer, train
+from stepbench.core.errors import UsageError
+from stepbench.core.model_spec import ModelSpec
+from stepbench.core.results import Check, Memory, Row, Variant
+from stepbench.core.settings import Settings
+from stepbench.meters import compiler, memory
+from stepbench.meters.clock import Mark, no_mark
+from stepbench.meters.nvml import Gpu
+from stepbench.meters.sketch import Noise
+from stepbench.meters.trace import save_chrome_trace, trace_step
+from stepbench.worker.assemble import Assembly, seed_everything
+from stepbench.worker.inspection import all_finite, record_compilation
+from stepbench.worker.step import Step
+from stepbench.worker.timing import Timed
+from stepbench.workloads.workload import model_loss
+
+_WEIGHT_SIZE = 0.02
+
+
+@dataclass
+class OptimizerStep(Step):
+    all_parameters: int = 0  # the frozen ones too, which are not made
+
+    def __call__(self, mark: Mark = no_mark) -> None:
+        self.update()
+        mark("optimizer")
+
+    def update(self, scaled: bool = True) -> None:
+        if self.cuda_graphs:
+            torch.compiler.cudagraph_mark_step_begin()
+        super().update(scaled)
+
+    def clear_gradients(self) -> None:
+        pass
+
+    def gradients(self) -> list[torch.Tensor]:
+        return [weight.grad for weight in self.trainable if weight.grad is not None]
+
+
+def assemble_optimizer(
+    spec: ModelSpec, variant: Variant, settings: Settings, device: torch.device
+) -> Assembly:
+    seed_everything(settings.seed)
+    model = train.apply(workloads.source(spec).skeleton(spec, variant, settings), variant["train"])
+    shapes = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
+    if not shapes:
+        raise UsageError("the model has no trainable parameters.")
+    compiled = variant["optimizer_impl"] == "compiled"
+    weights = {}
+    for name, like in shapes.items():
+        weight = weights[name] = nn.Parameter(torch.empty_like(like, device=device).normal_(0, _WEIGHT_SIZE))
+        weight.grad = torch.randn_like(weight)
+        if compiled:  # or a CUDA graph copies every gradient in every step
+            compiler.mark_static(weight.grad)
+    cuda_graphs = compiled and device.type == "cuda"
+    holder = nn.ParameterList(weights.values())
+    step = OptimizerStep(
+        model=holder,
+        runner=holder,
+        batch=(),
+        loss_fn=model_loss,
+        device=device,
+        phases=variant["phases"],
+        optimizer=optimizer.build(
+            weights.values(),
+            variant["optimizer"],
+            variant["optimizer_arg"],
+            variant["optimizer_impl"],
+            device,
+            cuda_graphs,
+        ),
+        cuda_graphs=cuda_graphs,
+        all_parameters=sum(weight.numel() for weight in model.parameters()),
+    )
+    step.weights = dict(weights)
+    observed = {"model_class": type(model).__name__, "tensors": len(weights)}
+    return Assembly(step, variant, {**observed, "optimizer_class": type(step.optimizer).__name__}, [])
+
+
+def inspect_optimizer(
+    row: Row, step: OptimizerStep, timed: Timed, gpu: Gpu | None, traces: Path | None
+) -> None:
+    """Fill in everything about the row that is not a time."""
+    row.parameters = step.all_parameters
+    row.trainable_parameters = sum(weight.numel() for weight in step.trainable)
+    finite, on_gpu = all_finite(step.trainable), step.device.type == "cuda"
+    by_kind = {
+        "parameters": memory.storage_bytes(step.trainable, step.device),
+        "gradients": memory.storage_bytes(step.gradients(), step.device),
+        "optimizer_state": step.optimizer_bytes(),
+    }
+    # Weights and state are read and written once, and gradients read: 28 bytes a parameter for Adam in fp32.
+    row.bytes_per_step = 2 * sum(by_kind.values()) - by_kind["gradients"]
+
+    with _noting_changed_gradients(row, step):
+        trace = trace_step(step, cpu_memory=not on_gpu, gpu_kernels=on_gpu)
+    if on_gpu:
+        resident, allocator = torch.cuda.memory_allocated(step.device), memory.CudaMemory(step.device)
+        step(allocator.mark)
+        used = (
+            timed.capture.with_replay(allocator.step)
+            if trace.launched_cuda_graphs and timed.capture
+            else None
+        )
+        used = used or allocator.step
+        row.memory = Memory(
+            reserved_bytes=allocator.reserved, process_bytes=gpu.process_bytes() if gpu else None
+        )
+        row.kernel_launches = trace.kernel_launches
+    else:
+        resident = sum(by_kind.values())
+        used = memory.from_allocations(resident, trace.allocations)
+        row.memory = Memory(process_bytes=memory.peak_rss_bytes())
+    row.memory.peak_bytes = peak = used.peaks["optimizer"]
+    row.memory.by_phase = {"optimizer": peak}
+    row.memory.by_kind = {**by_kind, "temporaries": max(0, peak - resident)}
+    record_compilation(row, step, timed, trace)
+    if not finite and _OVERWRITES not in row.warnings:
+        row.check = Check(verdict="non-finite", reason="the weights became NaN or infinite.")
+    if traces:
+        row.trace = str(save_chrome_trace(step, step.device, traces / f"{row.id}.json"))
+
+
+_OVERWRITES = "this implementation writes into the gradients, so they did not stay fixed."
+
+
+@contextlib.contextmanager
+def _noting_changed_gradients(row: Row, step: OptimizerStep) -> Iterator[None]:
+    """Nesterov's foreach form does. Fed back step after step, they overflow, which training would not."""
+    probe = step.gradients()[0]
+    Noise(step.device, 0).rewrite(probe, "probe", lambda _, normal: normal)
+    before = probe.flatten()[:64].cpu().clone()
+    yield
+    if not torch.equal(before, probe.flatten()[:64].cpu()):
+        row.warnings.append(_OVERWRITES)

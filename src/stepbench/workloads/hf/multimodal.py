@@ -1,0 +1,123 @@
+"""Batches for the tasks that take images or sound."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from stepbench.core.results import Variant
+from stepbench.workloads.hf import media, text
+from stepbench.workloads.hf.text import IGNORED_LABEL, Batch, TooShort
+from stepbench.workloads.trees import move, tensors_in
+
+_TRANSCRIPT_TOKENS_PER_S = 4  # fewer than any encoder's frames, as the CTC loss requires
+
+
+def image_classification(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    images = media.square_images(model.config, variant["batch"], variant["image_size"], generator)
+    labels = text.class_labels(model.config, variant["batch"], generator)
+    return {model.main_input_name: images["pixel_values"], "labels": labels}
+
+
+def contrastive(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    images = next(media.image_forms(model, variant, generator))(variant["batch"])
+    return {**text.finished_text(model, variant, generator), **images, "return_loss": True}
+
+
+def vision_language(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    """One image a sample."""
+    token = _placeholder(model, "image")  # first, so that the text avoids it
+    batch = text.language_modelling(model, variant, generator)
+    forms = media.image_forms(model, variant, generator)
+    if token is None:  # it attends to the image, or puts it before the text by itself
+        return _as_decoder_needs(model, {**batch, **next(forms)(variant["batch"])})
+    errors = []
+    for make in forms:
+        try:
+            count = _count_features(model, _encoder(model, "image"), make(1))
+        except Exception as error:
+            errors.append(error)
+        else:
+            return {**_with_placeholders(model, batch, variant, token, count), **make(variant["batch"])}
+    raise errors[0]
+
+
+def speech_to_text(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    token = _placeholder(model, "audio")  # first, so that the text avoids it
+    batch, sound = text.language_modelling(model, variant, generator), media.sound(model, variant, generator)
+    if token is None:
+        return {**sound, "labels": batch["labels"]}
+    count = _count_features(
+        model, _encoder(model, "audio"), {name: value[:1] for name, value in sound.items()}
+    )
+    sound.pop("attention_mask", None)  # here that name is the text's
+    return {**_with_placeholders(model, batch, variant, token, count), **sound}
+
+
+def transcription(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    size = (variant["batch"], max(1, round(variant["audio_seconds"] * _TRANSCRIPT_TOKENS_PER_S)))
+    return {
+        **media.sound(model, variant, generator),
+        "labels": text.ordinary_ids(model.config, size, generator),
+    }
+
+
+def audio_classification(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    labels = text.class_labels(model.config, variant["batch"], generator)
+    return {**media.sound(model, variant, generator), "labels": labels}
+
+
+def _as_decoder_needs(model: Any, batch: Batch) -> Batch:
+    """A model that encodes only the image makes its decoder's input from the labels."""
+    if media.accepted(model.forward, {"input_ids": None}):
+        return batch
+    return {name: value for name, value in batch.items() if name not in ("input_ids", "attention_mask")}
+
+
+def _encoder(model: Any, medium: str) -> Any:
+    name = f"get_{medium}_features"
+    return getattr(model, name, None) or getattr(model.base_model, name, None)
+
+
+def _placeholder(model: Any, medium: str) -> int | None:
+    """The token whose embeddings the model replaces by the medium's features."""
+    if _encoder(model, medium) is None:
+        return None
+    for name in (f"{medium}_token_id", f"{medium}_token_index"):
+        if hasattr(model.config, name):
+            if getattr(model.config, name) is None:  # a default config leaves it to the tokenizer
+                setattr(model.config, name, 0)
+            return int(getattr(model.config, name))
+    return None
+
+
+def _count_features(model: Any, encode: Callable[..., Any], one_sample: Batch) -> int:
+    """How many tokens a sample's image or sound becomes. Only the model's own encoder knows."""
+    model.eval()
+    with torch.no_grad():
+        output = encode(**move(media.accepted(encode, one_sample) or one_sample, model.device, model.dtype))
+    model.train()
+    features = tensors_in(getattr(output, "pooler_output", output))
+    return sum(tensor.shape[:-1].numel() for tensor in features)
+
+
+def _with_placeholders(model: Any, batch: Batch, variant: Variant, token: int, count: int) -> Batch:
+    shortest = int(text.lengths(variant).min())
+    if count + 2 > shortest:
+        advice = (
+            "Use less --padding, or a longer --seq"
+            if variant["padding"]
+            else f"Use --seq {count + 2} or more"
+        )
+        raise TooShort(
+            f"its image or sound takes {count} tokens, and a sample has {shortest} in all. {advice}."
+        )
+    is_medium = torch.zeros_like(batch["input_ids"], dtype=torch.bool)
+    is_medium[:, 1 : 1 + count] = True
+    kinds = dict.fromkeys(("mm_token_type_ids", "token_type_ids"), is_medium.long())
+    return {
+        **batch,
+        **media.accepted(model.forward, kinds),
+        "input_ids": batch["input_ids"].masked_fill(is_medium, token),
+        "labels": batch["labels"].masked_fill(is_medium, IGNORED_LABEL),
+    }

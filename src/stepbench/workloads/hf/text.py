@@ -1,0 +1,129 @@
+"""Random text, with the labels of each text task."""
+
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from stepbench.core.errors import UsageError
+from stepbench.core.results import Variant
+
+IGNORED_LABEL = -100
+_FEWEST_TOKENS = 2  # a causal loss needs one token to predict from and one to predict
+_SPECIAL = re.compile(r"_token_(id|index)$")
+
+Batch = dict[str, Any]
+
+
+class TooShort(UsageError):
+    """The shape is at fault, and not the model."""
+
+
+def configs_within(config: Any) -> Iterator[Any]:
+    yield config
+    for name in config.sub_configs:
+        if hasattr(part := getattr(config, name, None), "sub_configs"):
+            yield from configs_within(part)
+
+
+def real_lengths(batch: int, seq: int, padding: float) -> list[int]:
+    """Evenly spread lengths that leave the given share of the batch as padding."""
+    total = round(batch * seq * (1 - padding))
+    if total < batch * _FEWEST_TOKENS:
+        raise TooShort(f"--padding {padding:g} leaves fewer than {_FEWEST_TOKENS} of {seq} tokens a sample.")
+    mean = total / batch
+    reach = min(seq - mean, mean - _FEWEST_TOKENS) if batch > 1 else 0
+    lengths = [int(mean + reach * (1 - 2 * index / max(batch - 1, 1))) for index in range(batch)]
+    short = [index for index, length in enumerate(lengths) if length < seq]
+    for index in short[: total - sum(lengths)]:
+        lengths[index] += 1
+    return lengths
+
+
+def lengths(variant: Variant) -> torch.Tensor:
+    return torch.tensor(real_lengths(variant["batch"], variant["seq"], variant["padding"] or 0))
+
+
+def ordinary_ids(config: Any, size: tuple[int, ...], generator: torch.Generator) -> torch.Tensor:
+    """Without special tokens, which a model may count, skip, or replace by an image."""
+    allowed = torch.ones(_vocabulary(config), dtype=torch.bool)
+    for part in configs_within(config):
+        for name, value in vars(part).items():
+            for special in (
+                (value if isinstance(value, list | tuple) else [value]) if _SPECIAL.search(name) else ()
+            ):
+                if isinstance(special, int) and 0 <= special < len(allowed):
+                    allowed[special] = False
+    choices = allowed.nonzero()[:, 0] if allowed.any() else torch.arange(len(allowed))
+    return choices[torch.randint(len(choices), size, generator=generator)]
+
+
+def _vocabulary(config: Any) -> int:
+    """Where an encoder and a decoder have one each, the ids that both know."""
+    sizes = [
+        size
+        for part in (config.get_text_config(decoder=True), getattr(config, "encoder", None), config)
+        if isinstance(size := getattr(part, "vocab_size", None), int) and size > 0
+    ]
+    if not sizes:
+        raise UsageError("its config has no vocab_size.")
+    return min(sizes[:2] if config.is_encoder_decoder else sizes[:1])
+
+
+def text(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    ids = ordinary_ids(model.config, (variant["batch"], variant["seq"]), generator)
+    if variant["padding"] is None:
+        return {"input_ids": ids}
+    return {
+        "input_ids": ids,
+        "attention_mask": (torch.arange(ids.shape[1]) < lengths(variant)[:, None]).long(),
+    }
+
+
+def finished_text(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    """With the end and padding tokens by which a model finds the position to read a whole text from."""
+    batch, config = text(model, variant, generator), model.config.get_text_config()
+    ids, known = batch["input_ids"], range(_vocabulary(model.config))
+    end, pad = getattr(config, "eos_token_id", None), getattr(config, "pad_token_id", None)
+    if isinstance(end, int) and end in known:
+        ids[torch.arange(len(ids)), lengths(variant) - 1] = end
+    if isinstance(pad, int) and pad in known and pad != end and "attention_mask" in batch:
+        ids[batch["attention_mask"] == 0] = pad
+    return batch
+
+
+def with_token_labels(batch: Batch, labels: torch.Tensor) -> Batch:
+    mask = batch.get("attention_mask")
+    return {**batch, "labels": labels if mask is None else labels.masked_fill(mask == 0, IGNORED_LABEL)}
+
+
+def class_labels(config: Any, batch: int, generator: torch.Generator) -> torch.Tensor:
+    problem, classes = getattr(config, "problem_type", None), config.num_labels
+    if problem == "multi_label_classification":
+        return torch.randint(2, (batch, classes), generator=generator).float()
+    if problem == "regression" or classes == 1:
+        return torch.randn(batch, classes, generator=generator).squeeze(1)
+    return torch.randint(classes, (batch,), generator=generator)
+
+
+def language_modelling(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    batch = text(model, variant, generator)
+    return with_token_labels(batch, batch["input_ids"])
+
+
+def sequence_classification(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    batch = finished_text(model, variant, generator)
+    return {**batch, "labels": class_labels(model.config, variant["batch"], generator)}
+
+
+def token_classification(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    batch = text(model, variant, generator)
+    labels = torch.randint(model.config.num_labels, batch["input_ids"].shape, generator=generator)
+    return with_token_labels(batch, labels)
+
+
+def question_answering(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
+    batch = text(model, variant, generator)
+    span = (torch.rand(2, variant["batch"], generator=generator) * lengths(variant)).long().sort(0).values
+    return {**batch, "start_positions": span[0], "end_positions": span[1]}
