@@ -9,6 +9,7 @@ _FEED_FORWARD = re.compile(r"intermediate_size|ffn_dim|ffn_hidden_size|^d_ff$|^d
 _TABLES = re.compile(r"vocab_size")
 _TOKEN = re.compile(r"_token_(id|index)$|_index$")
 _WIDTH = re.compile(r"^(hidden_size|d_model|n_embd|embed_dim|emb_dim|dim|out_hidden_size|projection_dim)$")
+_FOLLOWS_WIDTH = re.compile(r"^(pooler_hidden_size|projection_size)$")
 _HEADS = re.compile(r"^(num_|n_)?(attention_|key_value_|kv_|encoder_attention_|decoder_attention_)?heads?$")
 
 VOCABULARY, FEED_FORWARD, WIDTH, HEADS = 512, 64, 256, 2
@@ -37,8 +38,10 @@ def shrink(fields, layers, narrow):
 
 
 def _join_towers(fields):
-    """A vision tower's output is as wide as the text that it goes into. Default configs often forget that."""
+    """A tower's output is as wide as the text that it goes into. Default configs often forget that."""
     text, vision = fields.get("text_config") or {}, fields.get("vision_config") or {}
+    if "hidden_size" in text and "output_dim" in (fields.get("audio_config") or {}):
+        fields["audio_config"]["output_dim"] = text["hidden_size"]
     if "hidden_size" in text and "out_hidden_size" in vision:
         vision["out_hidden_size"] = text["hidden_size"]
     elif "hidden_size" in text and "embed_dim" in vision and "hidden_size" in vision:
@@ -73,6 +76,6 @@ def _smaller(key, value, layers):
 
 def _narrower(key, value, width, heads):
     """Each head keeps its size, on which rotary sections and the like depend."""
-    if _WIDTH.search(key) and value == width:
-        return HEADS * max(1, width // heads)
+    if value == width and (_WIDTH.search(key) or _FOLLOWS_WIDTH.search(key)):
+        return HEADS * 8 * max(1, width // heads // 8)  # aligned, as grouped products need
     return min(value, HEADS) if _HEADS.search(key) else value

@@ -23,6 +23,9 @@ QWEN_VL = {
     "image_token_id": 98,
 }
 GEMMA_VL = {**LLAVA, "text_config": {**LLAMA, "head_dim": 16}, "mm_tokens_per_image": 4}
+IDEFICS = {"text_config": {**LLAMA, "model_type": "llama"}, "vision_config": TOWER, "image_token_id": 98}
+SOUND_TOWER = {key: value for key, value in BART.items() if key.startswith(("encoder", "d_model"))}
+QWEN_AUDIO = {"text_config": LLAMA, "audio_config": SOUND_TOWER, "audio_token_index": 98}
 WAV2VEC2 = {**TEXT, "conv_dim": [8] * 7, "layerdrop": 0.0, "num_conv_pos_embeddings": 16}
 WHISPER = {**BART, "num_mel_bins": 16, "pad_token_id": 0, "decoder_start_token_id": 1}
 
@@ -48,6 +51,8 @@ CASES = [
     ("LlavaForConditionalGeneration", LLAVA, "vision-language", {"pixel_values": (2, 3, 32, 32)}),
     ("Gemma3ForConditionalGeneration", GEMMA_VL, "vision-language", {"pixel_values": (2, 3, 32, 32)}),
     ("Qwen2VLForConditionalGeneration", QWEN_VL, "vision-language", {"image_grid_thw": (2, 3)}),
+    ("Idefics3ForConditionalGeneration", IDEFICS, "vision-language", {"pixel_values": (2, 1, 3, 32, 32)}),
+    ("Qwen2AudioForConditionalGeneration", QWEN_AUDIO, "audio-language", {"input_features": (2, 128, 3000)}),
     ("WhisperForConditionalGeneration", WHISPER, "speech to text", {"input_features": (2, 16, 3000)}),
     ("Wav2Vec2ForCTC", WAV2VEC2, "CTC", {"input_values": (2, 16000)}),
     ("Wav2Vec2ForSequenceClassification", WAV2VEC2, "audio classification", {"labels": (2,)}),
@@ -58,7 +63,13 @@ def built(name, fields, **shape):
     spec = parse_model(f"hf:{name}")
     source = workloads.source(spec)
     facts = source.describe(spec, fields, Settings(), fed=True)
-    asked = {"batch": 2, "seq": 24, "audio_seconds": 1, "image_size": 56 if "Qwen" in name else 32, **shape}
+    asked = {
+        "batch": 2,
+        "seq": 40 if "Audio" in name else 24,
+        "audio_seconds": 1,
+        "image_size": 56 if "Qwen" in name else 32,
+        **shape,
+    }
     variant = {key: asked.get(key) if key in facts.defaults else None for key in (*asked, "padding")}
     variant |= {"set": fields, "precision": "fp32", "attention": facts.attention}
     return source.build(spec, variant, Settings(), torch.device("cpu"))

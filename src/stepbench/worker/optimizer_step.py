@@ -17,7 +17,6 @@ from stepbench.core.settings import Settings
 from stepbench.meters import compiler, memory
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.nvml import Gpu
-from stepbench.meters.sketch import Noise
 from stepbench.meters.trace import save_chrome_trace, trace_step
 from stepbench.worker.assemble import Assembly, seed_everything
 from stepbench.worker.inspection import all_finite, record_compilation
@@ -26,6 +25,7 @@ from stepbench.worker.timing import Timed
 from stepbench.workloads.workload import model_loss
 
 _WEIGHT_SIZE = 0.02
+_OVERWRITES = "this implementation writes into the gradients, so they did not stay fixed."
 
 
 @dataclass
@@ -132,14 +132,10 @@ def inspect_optimizer(
         row.trace = str(save_chrome_trace(step, step.device, traces / f"{row.id}.json"))
 
 
-_OVERWRITES = "this implementation writes into the gradients, so they did not stay fixed."
-
-
 @contextlib.contextmanager
 def _noting_changed_gradients(row: Row, step: OptimizerStep) -> Iterator[None]:
     """Nesterov's foreach form does. Fed back step after step, they overflow, which training would not."""
-    probe = step.gradients()[0]
-    Noise(step.device, 0).rewrite(probe, "probe", lambda _, normal: normal)
+    probe = step.gradients()[0].normal_()  # it may be NaN by now
     before = probe.flatten()[:64].cpu().clone()
     yield
     if not torch.equal(before, probe.flatten()[:64].cpu()):

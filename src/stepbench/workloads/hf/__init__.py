@@ -74,7 +74,7 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
         raise
     except Exception as error:
         raise UsageError(
-            f"cannot make inputs for {spec.name} ({summary(error, 200)}). {OWN_FUNCTION}"
+            f"cannot make inputs for {spec.name} ({summary(error, 350)}). {OWN_FUNCTION}"
         ) from error
     return Workload(
         model,

@@ -21,6 +21,7 @@ _IMAGE_ARGUMENTS = {
     "max_image_tiles": ("max_num_tiles",),
 }
 _AUDIO_ARGUMENTS = {"feature_size": ("num_mel_bins", "input_feat_per_channel"), "num_mel_bins": ()}
+_SOUND_MASKS = ("input_features_mask", "feature_attention_mask", "padding_mask")
 
 ImageMaker = Callable[[int], Batch]
 
@@ -109,6 +110,8 @@ def sound(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     parts = configs_within(model.config)
     known = feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES
     name = next((known[part.model_type] for part in parts if part.model_type in known), None)
+    if name is None and _from_config(model.config, {"max_source_positions": ()}):
+        name = "WhisperFeatureExtractor"  # the encoder that most audio-language models borrow
     if name is None:
         raise UsageError("transformers names no feature extractor for it.")
     cls = getattr(transformers, name)
@@ -116,7 +119,7 @@ def sound(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     rate = extractor.sampling_rate
     waves = torch.randn(variant["batch"], round(rate * variant["audio_seconds"]), generator=generator) / 10
     # Where the text has a mask too, the sound's has another name.
-    masks = accepted(model.forward, dict.fromkeys(("input_features_mask", "feature_attention_mask")))
+    masks = accepted(model.forward, dict.fromkeys(_SOUND_MASKS))
     options = {"return_attention_mask": True} if masks else {}
     inputs = dict(extractor(list(waves.numpy()), sampling_rate=rate, return_tensors="pt", **options))
     if "attention_mask" in inputs:

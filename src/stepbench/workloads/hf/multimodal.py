@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from stepbench.core.errors import UsageError, summary
 from stepbench.core.results import Variant
 from stepbench.workloads.hf import media, text
 from stepbench.workloads.hf.text import IGNORED_LABEL, Batch, TooShort
@@ -26,7 +27,8 @@ def contrastive(model: Any, variant: Variant, generator: torch.Generator) -> Bat
 
 def vision_language(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     """One image a sample."""
-    token = _placeholder(model, "image")  # first, so that the text avoids it
+    encode = _encoder(model, "image")
+    token = _placeholder(model, "image") if encode else None  # first, so that the text avoids it
     batch = text.language_modelling(model, variant, generator)
     forms = media.image_forms(model, variant, generator)
     if token is None:  # it attends to the image, or puts it before the text by itself
@@ -34,12 +36,14 @@ def vision_language(model: Any, variant: Variant, generator: torch.Generator) ->
     errors = []
     for make in forms:
         try:
-            count = _count_features(model, _encoder(model, "image"), make(1))
+            count = _count_features(model, encode, make(1))
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
-            errors.append(error)
+            errors.append(summary(error, 90))
         else:
             return {**_with_placeholders(model, batch, variant, token, count), **make(variant["batch"])}
-    raise errors[0]
+    raise UsageError(f"it takes no form of image that was tried: {'; '.join(dict.fromkeys(errors))}")
 
 
 def speech_to_text(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
@@ -47,9 +51,8 @@ def speech_to_text(model: Any, variant: Variant, generator: torch.Generator) -> 
     batch, sound = text.language_modelling(model, variant, generator), media.sound(model, variant, generator)
     if token is None:
         return {**sound, "labels": batch["labels"]}
-    count = _count_features(
-        model, _encoder(model, "audio"), {name: value[:1] for name, value in sound.items()}
-    )
+    encode = _encoder(model, "audio") or _by_expansion(model, token)
+    count = _count_features(model, encode, {name: value[:1] for name, value in sound.items()})
     sound.pop("attention_mask", None)  # here that name is the text's
     return {**_with_placeholders(model, batch, variant, token, count), **sound}
 
@@ -79,10 +82,21 @@ def _encoder(model: Any, medium: str) -> Any:
     return getattr(model, name, None) or getattr(model.base_model, name, None)
 
 
+def _by_expansion(model: Any, token: int) -> Callable[..., torch.Tensor]:
+    """Without a call for its encoder, a model expands a lone placeholder to as many positions as it needs."""
+
+    def encode(**sound: torch.Tensor) -> torch.Tensor:
+        ids = torch.tensor([[1, token, 1]], device=model.device)
+        logits: torch.Tensor = model(
+            input_ids=ids, **{**sound, "attention_mask": torch.ones_like(ids)}
+        ).logits
+        return logits[:, 2:]
+
+    return encode
+
+
 def _placeholder(model: Any, medium: str) -> int | None:
     """The token whose embeddings the model replaces by the medium's features."""
-    if _encoder(model, medium) is None:
-        return None
     for name in (f"{medium}_token_id", f"{medium}_token_index"):
         if hasattr(model.config, name):
             if getattr(model.config, name) is None:  # a default config leaves it to the tokenizer
