@@ -37,7 +37,7 @@ from stepbench.workloads.hf.tasks import TASKS
 
 TARGET, TARGETED = 0.9, ("causal LM", "masked LM", "seq2seq LM", "image classification")
 SHRINKINGS = [(2, True), (4, True), (2, False), (12, True), (64, True)]  # layers, and whether to narrow
-MOST_PARAMETERS, TIMEOUT_S, SEQ = 300_000_000, 120, 32
+MOST_PARAMETERS, TIMEOUT_S, SEQ = 300_000_000, 300, 32
 SMALL_FIRST = "zepto atto femto pico nano xxs micro tiny mini xs small".split()  # noqa: SIM905
 
 

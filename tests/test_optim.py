@@ -127,6 +127,7 @@ def test_by_default_it_tries_all_that_exist(capsys):
     [
         ({"precision": "bf16-mixed"}, "works in fp32"),
         ({"batch": 4}, "unknown option"),
+        ({"optimizer_arg": "amsgrad=no"}, "true or false"),
         ({"trace": __file__}, "folder"),
     ],
 )
@@ -152,3 +153,14 @@ def test_apex_gets_torchs_hyperparameters_and_not_its_own_defaults(monkeypatch):
     with pytest.raises(UnsupportedError, match="no amsgrad"):
         apex.like(torch.optim.Adam(weights, amsgrad=True), "adam")
     assert "PyPI" in apex.obstacle("adamw", torch.device("cuda"))
+
+
+def test_the_loop_is_vouched_for_in_any_order_but_not_by_an_update_of_zero(optim):
+    results = optim(user("linear"), optimizer_impl="fused,loop", optimizer_arg="lr=1e-5,0")
+    assert verdicts(results) == ["match", "match", "skipped", "skipped"]
+    assert all(row.check.reason for row in results.rows[2:])
+
+
+def test_an_optimizer_that_cannot_take_the_tensors_is_unsupported(optim):
+    rows = optim(user("nested"), optimizer="muon,sparseadam", optimizer_impl="loop").rows
+    assert [row.status for row in rows] == ["unsupported"] * 2

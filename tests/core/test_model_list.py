@@ -4,6 +4,7 @@ from stepbench import UsageError
 from stepbench.core.model_list import expand
 
 LINES = [
+    "model,batch_size",
     "# what we train",
     "  hf_Bert,4  ",
     "",

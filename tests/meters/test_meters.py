@@ -10,6 +10,7 @@ import torch
 from stepbench.core.sketch_table import distances
 from stepbench.meters import compiler, nvml
 from stepbench.meters.cpu_load import CpuLoad
+from stepbench.meters.flops import FlopCounter
 from stepbench.meters.sketch import Noise
 from stepbench.worker import timing
 
@@ -71,3 +72,14 @@ def test_power_is_measured_between_jumps_of_the_energy_counter(monkeypatch):
     )
     assert nvml.Gpu(None).mean_power_w(lambda: time.sleep(0.85)) == pytest.approx(500, rel=0.15)
     assert nvml.Gpu(None).mean_power_w(lambda: time.sleep(0.01)) is None
+
+
+@pytest.mark.parametrize("layer", [torch.nn.Conv2d, torch.nn.ConvTranspose2d])
+@pytest.mark.parametrize("groups", [1, 2, 8])
+def test_each_gradient_of_a_grouped_convolution_costs_what_its_forward_does(layer, groups):
+    with FlopCounter() as counter:
+        output = layer(8, 16, 3, stride=2, groups=groups)(torch.randn(2, 8, 9, 9, requires_grad=True))
+        forward = counter.flops
+        output.sum().backward()
+    assert forward == 2 * 2 * (4**2 if layer is torch.nn.Conv2d else 9**2) * 8 * 16 * 9 // groups
+    assert counter.flops == 3 * forward

@@ -92,3 +92,14 @@ def test_faults_in_the_loss_module_beside_a_random_draw_or_by_freezing_are_found
 def test_a_product_that_cublas_may_sum_in_16_bits_is_no_mismatch(run):
     results = run(user("split_head"), precision="bf16-true", set="parts=1,32", warmup=0, steps=1)
     assert results.rows[1].check.gradients.error == 0
+
+
+@pytest.mark.parametrize(("model", "shape"), [("mini-clip", {"seq": 16}), ("timm:test_vit", {})])
+def test_bf16_weights_match_despite_a_shared_scale_error_and_a_cpus_layer_norm(run, model, shape):
+    results = run(model, batch=2, precision="fp32,bf16-true", attention="eager", warmup=0, steps=1, **shape)
+    assert verdicts(results) == ["match"] * 2
+
+
+def test_gradients_that_are_all_zero_are_no_match(run):
+    rows = run("mini-clip", batch=1, seq=8, set="text_config.hidden_act=gelu,relu", warmup=0, steps=1).rows
+    assert rows[1].check.verdict == "skipped" and "all gradients are zero" in rows[1].check.reason

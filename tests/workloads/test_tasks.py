@@ -113,11 +113,16 @@ def test_the_mini_presets_match_across_kernels(run):
 def test_a_bare_class_name_and_the_experts_implementation(run):
     fields = {
         **{key: [value] for key, value in LLAMA.items()},
-        "experts_implementation": ["eager", "batched_mm"],
+        "experts_implementation": ["eager", "batched_mm", "grouped_mm"],
     }
     results = run("MixtralForCausalLM", batch=2, seq=8, set=fields)
-    assert [row.observed["experts_implementation"] for row in results.rows] == ["eager", "batched_mm"]
-    assert verdicts(results) == ["match"] * 2
+    assert [row.observed["experts_implementation"] for row in results.rows] == [
+        "eager",
+        "batched_mm",
+        "grouped_mm",
+    ]
+    assert verdicts(results) == ["match"] * 3
+    assert len({row.flops_per_step for row in results.rows}) == 1
 
 
 def test_a_head_is_chosen_for_a_config_without_one_but_never_for_a_named_class(run, tmp_path):
@@ -138,3 +143,23 @@ def test_a_part_that_gets_no_gradient_is_named(run, tmp_path):
     path = config_file(tmp_path, model_type="llava", **LLAVA)
     (row,) = run(path, seq=24).rows
     assert any("got no gradient, such as model.vision_tower" in text for text in row.warnings)
+
+
+def test_an_encoder_decoder_takes_a_logits_loss_and_counts_its_unpadded_tokens(run, tmp_path):
+    path = config_file(tmp_path, model_type="whisper", **WHISPER, encoder_layerdrop=0.1)
+    (row,) = run(path, batch=2, seq=16, padding=0.5, loss="logits-mean", warmup=0, steps=1).rows
+    assert (row.status, row.tokens_per_step) == ("ok", 16)
+    assert any("LayerDrop" in text for text in row.warnings)
+
+
+def test_a_shape_that_would_not_reach_the_model_is_refused():
+    with pytest.raises(UsageError, match="more sound than the model takes"):
+        built("WhisperForConditionalGeneration", WHISPER, audio_seconds=40)
+    with pytest.raises(UsageError, match="with --image-size"):
+        hf_config.load(parse_model("clip"), {"vision_config.image_size": 64}, False)
+
+
+def test_pretrained_weights_take_a_new_head(run, tmp_path):
+    built("BertForSequenceClassification", TEXT).model.save_pretrained(tmp_path)
+    (row,) = run(tmp_path, weights="pretrained", seq=8, set="num_labels=5").rows
+    assert any(text.startswith("2 tensors") and "classifier.bias" in text for text in row.warnings)

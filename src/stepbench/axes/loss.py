@@ -29,7 +29,10 @@ def from_logits(kind: str, batch: Any) -> Callable[[Any, Any], torch.Tensor]:
         raise UnsupportedError(f"--loss {kind} calls model(**batch), and this model's batch is not a dict.")
 
     def loss_fn(model: Any, batch: Any) -> torch.Tensor:
-        output = model(**{key: value for key, value in batch.items() if key != "labels"})
+        inputs = {key: value for key, value in batch.items() if key != "labels"}
+        if "labels" in batch and batch["labels"].ndim == 2 and _has_decoder(model):
+            inputs.setdefault("decoder_input_ids", batch["labels"].clamp(min=0))
+        output = model(**inputs)
         logits = getattr(output, "logits", output)
         if not isinstance(logits, torch.Tensor):
             raise UnsupportedError(f"--loss {kind} needs a model that returns logits.")
@@ -42,3 +45,8 @@ def from_logits(kind: str, batch: Any) -> Callable[[Any, Any], torch.Tensor]:
         return total if kind == "logits-sum" else total / (mask.sum() * logits.shape[-1])
 
     return loss_fn
+
+
+def _has_decoder(model: Any) -> bool:
+    """Such a model makes its decoder's input from the labels."""
+    return bool(getattr(getattr(model, "config", None), "is_encoder_decoder", False))

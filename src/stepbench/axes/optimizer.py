@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, cast
@@ -158,6 +159,9 @@ def build(
     cls, available = find_class(name), implementations(name, device)
     require_plain_step(cls)
     keywords = {key: tuple(value) if isinstance(value, list) else value for key, value in args.items()}
+    for key, value in args.items():  # as text, "no" would be true
+        if isinstance(value, str) and isinstance(inspect.signature(cls).parameters[key].default, bool):
+            raise UsageError(f"{cls.__name__}'s {key} must be true or false, not {value!r}.")
     if impl == "apex":
         if obstacle := apex.obstacle(name, device):
             raise UnsupportedError(obstacle)
@@ -178,6 +182,9 @@ def build(
     try:
         built = cls(parameters, **keywords)
     except (TypeError, ValueError, IndexError) as error:
+        with contextlib.suppress(TypeError, ValueError, IndexError):
+            cls([torch.zeros(2, 2, device=device)], **keywords)
+            raise UnsupportedError(f"{cls.__name__} cannot take these tensors: {summary(error)}") from None
         raise UsageError(f"{cls.__name__} rejects {dict(args)}: {summary(error)}") from None
     if impl == "compiled":
         built.step = torch.compile(built.step, mode="reduce-overhead" if cuda_graphs else "default")

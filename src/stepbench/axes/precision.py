@@ -120,23 +120,6 @@ def fp32_arithmetic(precision: str) -> Iterator[None]:
             backend.allow_tf32 = allowed
 
 
-@contextlib.contextmanager
-def exact_partial_sums() -> Iterator[None]:
-    """cuBLAS may split a long product and add the parts in 16 bits, which drops small terms. Forbid it."""
-    import torch
-
-    matmul = torch.backends.cuda.matmul
-    switches = [f"allow_{kind}_reduced_precision_reduction" for kind in ("bf16", "fp16")]
-    before = [getattr(matmul, switch) for switch in switches]
-    for switch in switches:
-        setattr(matmul, switch, False)
-    try:
-        yield
-    finally:
-        for switch, allowed in zip(switches, before, strict=True):
-            setattr(matmul, switch, allowed)
-
-
 def name_in_use(weights: torch.dtype, autocast: torch.dtype | None, device: torch.device) -> str | None:
     """The axis's value for a step that the user set up, if it has one."""
     import torch

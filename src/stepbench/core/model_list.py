@@ -14,6 +14,7 @@ from stepbench.core.suites import SUITES
 _SUITE = "@suite:"
 _COMMENT = re.compile(r"(^|\s)#.*")
 _WITH_BATCH = re.compile(r"""(?P<model>.+?)[\s,;]+["']?(?P<batch>[-+]?\d[\d.]*)["']?""")
+_HEADER = re.compile(r"""["']?(model|name)\w*["']?[\s,;]+["']?batch[\w ]*["']?""", re.IGNORECASE)
 _AROUND = " \t\xa0\u200b\ufeff"  # joined files have a BOM within
 
 
@@ -44,7 +45,8 @@ def _entries(
     lines: Iterable[str], source: str, folder: Path, within: tuple[Path, ...]
 ) -> Iterator[ModelSpec]:
     for number, line in enumerate(lines, 1):
-        if not (text := _COMMENT.sub("", line.strip(_AROUND)).strip(_AROUND + ",;")):
+        text = _COMMENT.sub("", line.strip(_AROUND)).strip(_AROUND + ",;")
+        if not text or _HEADER.fullmatch(text):
             continue
         try:
             yield from _list(text, folder, within) if text.startswith("@") else [_entry(text, folder)]

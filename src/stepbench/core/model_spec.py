@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
-from stepbench.core.errors import UsageError, unknown
+from stepbench.core.errors import UsageError, nearest, unknown
 from stepbench.core.presets import ALIASES, PRESETS, TIMM, find_preset
 
 FORMS = (
@@ -99,4 +99,5 @@ def _function(text: str, folder: Path | None) -> ModelSpec:
 
 def _missing(path: Path) -> UsageError:
     siblings = [str(sibling) for sibling in path.parent.glob(f"*{path.suffix}")]
-    return unknown("file or folder", str(path), siblings, "It does not exist.")
+    close = nearest(str(path), siblings)
+    return UsageError(f"{path} does not exist." + (f" Did you mean {close!r}?" if close else ""))

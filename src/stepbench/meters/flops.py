@@ -9,13 +9,14 @@ from torch.utils.flop_counter import flop_registry
 
 
 class FlopCounter(TorchDispatchMode):
-    """Unlike torch's own counter, it counts fused attention on every device and never recomputation."""
+    """Unlike torch's own counter, it counts fused attention and experts, and never recomputation."""
 
     def __init__(self) -> None:
         super().__init__()
         self.flops = 0
         self.in_backward = False
         self.saw_sdpa = False
+        self.saw_grouped_product = False
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -30,6 +31,11 @@ class FlopCounter(TorchDispatchMode):
             return result
         if fused_attention:
             self.flops += _attention_flops(args, backward=name.endswith("_backward"))
+        elif name == "convolution_backward":
+            self.flops += _convolution_backward_flops(args)
+        elif "grouped_mm" in name:  # torch's, or transformers' stand-in, whose backward gives both gradients
+            self.saw_grouped_product = True
+            self.flops += _grouped_flops(*args[:2]) * (2 if name.endswith("backward") else 1)
         elif formula := flop_registry.get(func.overloadpacket):
             self.flops += formula(*args, **kwargs, out_val=result)
         return result
@@ -40,3 +46,16 @@ def _attention_flops(args: Sequence[Any], backward: bool) -> int:
     query, key, value = args[1:4] if backward else args[:3]
     scores = query.shape[:-1].numel() * key.shape[-2]
     return int((4 if backward else 2) * scores * (query.shape[-1] + value.shape[-1]))
+
+
+def _convolution_backward_flops(args: Sequence[Any]) -> int:
+    """Each gradient costs what the forward pass does. torch's formula forgets `groups` in one."""
+    output_gradient, inputs, weight, transposed, wanted = *args[:3], args[7], args[10]
+    forward = 2 * (inputs if transposed else output_gradient).numel() * weight.shape[1:].numel()
+    return int(forward * sum(wanted[:2]))
+
+
+def _grouped_flops(left: torch.Tensor, right: torch.Tensor) -> int:
+    """A plain matrix is shared out among the groups, so only a pair of stacks multiplies by their number."""
+    groups = len(left) if left.ndim == right.ndim == 3 else 1
+    return 2 * groups * left.shape[-2:].numel() * right.shape[-1]

@@ -57,6 +57,8 @@ def _gradients(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     if not (theirs.gradients and ours.gradients and len(shared)):
         return None
     expected, seen = decode(theirs.gradients)[in_theirs], decode(ours.gradients)[in_ours]
+    if not (expected.any() or seen.any()):
+        return "all gradients are zero, as with a contrastive loss over one pair, so agreeing shows nothing."
     norms, sizes, roundoff = expected[:, 0], np.array(ours.sizes)[shared], _roundoff(theirs, ours)
     names = [ours.names[position] for position in shared]
 
@@ -75,8 +77,11 @@ def _gradients(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     # Rounding can turn a gradient far, in a deep 16-bit model or where it flips ReLUs, and yet hardly
     # change its length. So the norms get a tolerance of their own.
     their_lengths, our_lengths = np.array(theirs.norm_noise)[in_theirs], np.array(ours.norm_noise)[in_ours]
+    lengths = _noise(theirs, ours, their_lengths, our_lengths)
+    # Three passes put some tensor's noise far too low by chance, so none is taken to be below the usual.
+    usual_length = float(np.median(lengths[signal] / norms[signal])) if signal.any() else 0.0
     allowances = [
-        _SCALAR_MARGIN * _noise(theirs, ours, their_lengths, our_lengths),
+        _SCALAR_MARGIN * np.maximum(lengths, usual_length * norms),
         _MARGIN * roundoff * norms,
         _MARGIN * noise / np.sqrt(np.clip(sizes, 1, _MOST_DIRECTIONS)),  # its part along the gradient
         noise * np.divide(noise, norms, out=np.full_like(noise, _MARGIN), where=signal),  # and across it
@@ -101,6 +106,8 @@ def _update(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     if not np.isfinite(expected).all():
         return "the update could not be checked: the reference's is not finite."
     changes = np.linalg.norm(expected[:, 1:], axis=1)
+    if not (changes.any() or seen[:, 1:].any()):
+        return "the update could not be checked: it leaves the weights as they are."
     roundoff = max(theirs.weight_roundoff, ours.weight_roundoff)
     tolerance = _MARGIN * roundoff * expected[:, 0] + max(2 * _MARGIN * roundoff, _UPDATE_FLOOR) * changes
     names = [ours.names[position] for position in ours.trainable]

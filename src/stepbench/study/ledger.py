@@ -83,7 +83,7 @@ class Ledger:
             if self.needs_fingerprint(row):
                 row.check.reason = "the run was stopped before its check."
             self._summarize(row)
-        self._refresh(row, recheck=outcome.row is None or outcome.fingerprint is not None)
+        self._refresh(row, recheck=first or outcome.row is None or outcome.fingerprint is not None)
 
     def record_check(self, row: Row, outcome: Outcome) -> None:
         row.fingerprint = outcome.fingerprint

@@ -41,7 +41,7 @@ def classify(error: BaseException, warned: Sequence[str] = ()) -> Outcome:
         reason = f"the compiler cannot capture the whole graph: {summary(error, 300)}"
         return Outcome(status="unsupported", reason=reason)
     refusal = isinstance(error, NotImplementedError) or (
-        isinstance(error, ValueError) and "not support" in str(error)
+        isinstance(error, ValueError | RuntimeError) and "not support" in str(error)
     )
     if refusal and not _user_line(error, innermost_only=True):
         return Outcome(status="unsupported", reason=summary(error, 300))

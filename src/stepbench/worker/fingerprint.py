@@ -13,12 +13,12 @@ from numpy.typing import ArrayLike
 
 from stepbench.axes import optimizer
 from stepbench.axes.phases import has_backward
-from stepbench.axes.precision import PRECISIONS, dtypes, exact_partial_sums
+from stepbench.axes.precision import PRECISIONS, dtypes
 from stepbench.core.errors import summary
 from stepbench.core.files import short_digest
 from stepbench.core.results import Fingerprint, Variant
 from stepbench.core.sketch_table import Table, distances, encode
-from stepbench.meters import dropout
+from stepbench.meters import dropout, exact_sums
 from stepbench.meters.sketch import Noise
 from stepbench.worker.assemble import seed_everything
 from stepbench.worker.step import Step
@@ -64,8 +64,8 @@ def take_update_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerpr
     return result
 
 
-def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
-    noise = Noise(step.device, seed)
+def take_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerprint:
+    noise, precision = Noise(step.device, seed), variant["precision"]
     result, weights = _begin(step, precision, noise)
     trainable = {position: weights[position] for position in result.trainable}
 
@@ -73,7 +73,8 @@ def take_fingerprint(step: Step, precision: str, seed: int) -> Fingerprint:
         dropout.zero_rates(module)
     # The long sums, over vocabulary and tokens, are in backward. In forward the switch would recompile.
     if dtypes(precision) != (torch.float32, None):
-        step.around_backward = exact_partial_sums
+        eager_on_cpu = step.device.type == "cpu" and variant["compile"] == "off"
+        step.around_backward = exact_sums.in_products_and_norms if eager_on_cpu else exact_sums.in_products
     # A weight of zeros, such as LoRA's B, makes the gradients behind it zero whether right or wrong.
     for position, weight in enumerate(weights):
         if not weight.any():

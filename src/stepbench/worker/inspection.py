@@ -3,7 +3,7 @@
 import contextlib
 import math
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 import torch
 
@@ -61,8 +61,12 @@ def _count_work(row: Row, step: Step) -> None:
     row.trainable_parameters = sum(weight.numel() for weight in step.trainable)
     samples = row.variant["batch"] or count_samples(step.batch)
     tokens = count_tokens(step.batch)
-    if tokens is None and samples and row.variant["seq"] and not row.variant["padding"]:
-        tokens = samples * row.variant["seq"]
+    if tokens is None and samples and row.variant["seq"]:
+        labels = step.batch.get("labels") if isinstance(step.batch, Mapping) else None
+        if not row.variant["padding"]:
+            tokens = samples * row.variant["seq"]
+        elif isinstance(labels, torch.Tensor) and labels.shape == (samples, row.variant["seq"]):
+            tokens = int((labels >= 0).sum())  # a decoder's, where the input is sound or an image
     row.samples_per_step = samples * step.accumulate if samples else None
     row.tokens_per_step = tokens * step.accumulate if tokens else None
 
@@ -172,6 +176,10 @@ def _count_flops(row: Row, step: Step) -> bool:
         row.warnings.append(f"FLOPs could not be counted ({summary(error, 120)}).")
     else:
         row.flops_per_step = counter.flops * step.accumulate or None
+        if row.observed.get("experts_implementation") == "auto":  # transformers chooses in each call
+            row.observed["experts_implementation"] = (
+                "grouped_mm" if counter.saw_grouped_product else "batched_mm"
+            )
     finally:
         step.clear_gradients()
     return counter.saw_sdpa

@@ -127,7 +127,13 @@ def inspect_optimizer(
     row.memory.by_kind = {**by_kind, "temporaries": max(0, peak - resident)}
     record_compilation(row, step, timed, trace)
     if not finite and _OVERWRITES not in row.warnings:
-        row.check = Check(verdict="non-finite", reason="the weights became NaN or infinite.")
+        hint = " fp16 rounds a small eps to zero: try --optimizer-arg eps=1e-3."
+        has_eps = row.variant["precision"] == "fp16-true" and "eps" in optimizer.arguments(
+            row.variant["optimizer"]
+        )
+        row.check = Check(verdict="non-finite", reason="the weights became NaN or infinite." + hint * has_eps)
+    elif row.variant["optimizer_impl"] == "loop":
+        row.check.reason = "it is what the other implementations are checked against."
     if traces:
         row.trace = str(save_chrome_trace(step, step.device, traces / f"{row.id}.json"))
 

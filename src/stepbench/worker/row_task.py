@@ -81,6 +81,5 @@ def _measure(job: RowJob, assembly: Assembly, gpu: Gpu | None) -> tuple[Row, "we
 
 
 def _fingerprint(job: RowJob, assembly: Assembly) -> Fingerprint:
-    if isinstance(assembly.step, OptimizerStep):
-        return take_update_fingerprint(assembly.step, job.variant, job.settings.seed)
-    return take_fingerprint(assembly.step, job.variant["precision"], job.settings.seed)
+    take = take_update_fingerprint if isinstance(assembly.step, OptimizerStep) else take_fingerprint
+    return take(assembly.step, job.variant, job.settings.seed)

@@ -21,5 +21,7 @@ def kind(name: str) -> Kind:
     if found:
         return found[0]
     ours = [*PRESETS, *ALIASES]
-    choices = ours if nearest(name, ours, cutoff=0.75) else [*ours, *names["hf"], *names["timm"]]
+    everything = [*ours, *names["hf"], *names["timm"]]
+    is_ours = nearest(name, ours, cutoff=0.75) and not nearest(name, everything, cutoff=0.9)
+    choices = ours if is_ours else everything
     raise unknown("model", name, choices, FORMS)

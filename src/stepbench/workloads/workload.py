@@ -13,10 +13,10 @@ LossFn = Callable[[Any, Any], torch.Tensor]
 
 OWN_FUNCTION = """Describe it in a function, and run that as file.py:build:
 
-    def build(batch, seq):
-        model = ...
-        inputs = {"input_ids": ..., "labels": ...}
-        return model, inputs, lambda model, inputs: model(**inputs).loss"""
+def build(batch, seq):
+    model = ...
+    inputs = {...}  # tensors by name, with the labels
+    return model, inputs, lambda m, x: m(**x).loss"""
 
 
 def model_loss(model: Any, batch: Any) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """Hugging Face models, and the presets that are built by transformers."""
 
 import contextlib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -64,13 +65,14 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
     model = _construct(spec, config, task, variant, settings, device, warnings)
     if (named := tasks.named_classes(config)) and type(model).__name__ not in named:
         warnings.append(f"its config names {named[0]}, and it was trained as {type(model).__name__}.")
+    warnings += _caveats(config, settings)
     # Left unset, it is looked up with a logger call that breaks the compiled graph.
     if task is tasks.CAUSAL and getattr(model, "loss_type", "") is None:
         model.loss_type = "ForCausalLM"
 
     try:
         batch = task.make_batch(model, variant, torch.Generator().manual_seed(settings.seed))
-    except (text.TooShort, torch.OutOfMemoryError):
+    except (text.BadShape, torch.OutOfMemoryError):
         raise
     except Exception as error:
         raise UsageError(
@@ -153,6 +155,19 @@ def _construct(
     return model
 
 
+def _caveats(config: Any, settings: Settings) -> Iterator[str]:
+    if getattr(config, "quantization_config", None) and settings.weights == "random":
+        yield "its config is of a quantized model, and random weights are not quantized."
+    for part in text.configs_within(config):
+        for name, rate in vars(part).items():
+            if name.endswith("layerdrop") and rate:
+                yield (
+                    "LayerDrop skips random layers, so times vary, and memory and FLOPs are those of one "
+                    f"draw. Setting {name} to 0 with --set gives the largest step."
+                )
+                return
+
+
 def _experts(model: Any) -> dict[str, str]:
     """How a mixture of experts multiplies, which matters as much as the attention kernel."""
     for module in model.modules():
@@ -220,11 +235,13 @@ def _weights_location(spec: ModelSpec) -> str:
 def _load(loader: Any, spec: ModelSpec, config: Any, options: dict[str, Any], warnings: list[str]) -> Any:
     location = _weights_location(spec)
     try:
-        model, loaded = loader.from_pretrained(location, config=config, output_loading_info=True, **options)
+        model, loaded = loader.from_pretrained(
+            location, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
+        )
     except OSError as error:
         raise UsageError(f"cannot load the weights of {location}: {summary(error, 300)}") from error
-    if missing := sorted(loaded["missing_keys"]):
+    if missing := sorted([*loaded["missing_keys"], *(entry[0] for entry in loaded["mismatched_keys"])]):
         warnings.append(
-            f"{len(missing)} tensors are not in the checkpoint and are random, such as {missing[0]}."
+            f"{len(missing)} tensors are random, as the checkpoint has none that fit: {missing[0]}."
         )
     return model

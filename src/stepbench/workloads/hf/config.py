@@ -34,6 +34,9 @@ def load(spec: ModelSpec, overrides: dict[str, Any], trust_remote_code: bool, re
     """Keys of `overrides` that the config lacks are ignored here; the planner reports them."""
     for key in overrides.keys() & _OWN_FLAGS.keys():
         raise UsageError(f"choose {key} with {_OWN_FLAGS[key]}, not with --set.")
+    for key in overrides:
+        if key.rpartition(".")[2] == "image_size":
+            raise UsageError(f"choose {key} with --image-size, not with --set.")
     config_class, fields = _source(spec, trust_remote_code, refresh)
     try:
         plain = config_class.from_dict(copy.deepcopy(fields))

@@ -10,7 +10,7 @@ from transformers.models.auto import feature_extraction_auto, image_processing_a
 
 from stepbench.core.errors import UsageError
 from stepbench.core.results import Variant
-from stepbench.workloads.hf.text import Batch, configs_within
+from stepbench.workloads.hf.text import BadShape, Batch, configs_within
 
 # A preprocessor's argument, and what configs call it where that differs.
 _IMAGE_ARGUMENTS = {
@@ -121,7 +121,14 @@ def sound(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     # Where the text has a mask too, the sound's has another name.
     masks = accepted(model.forward, dict.fromkeys(_SOUND_MASKS))
     options = {"return_attention_mask": True} if masks else {}
-    inputs = dict(extractor(list(waves.numpy()), sampling_rate=rate, return_tensors="pt", **options))
+
+    def extract(sounds: torch.Tensor) -> Batch:
+        return dict(extractor(list(sounds.numpy()), sampling_rate=rate, return_tensors="pt", **options))
+
+    whole, shorter = (next(iter(extract(waves[:1, :end]).values())) for end in (None, -waves.shape[1] // 20))
+    if torch.equal(whole, shorter):
+        raise BadShape(f"--audio-seconds {variant['audio_seconds']:g} is more sound than the model takes.")
+    inputs = extract(waves)
     if "attention_mask" in inputs:
         inputs = {**dict.fromkeys(masks, inputs["attention_mask"]), **inputs}
     return accepted(model.forward, inputs)

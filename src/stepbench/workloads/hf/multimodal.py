@@ -8,7 +8,7 @@ import torch
 from stepbench.core.errors import UsageError, summary
 from stepbench.core.results import Variant
 from stepbench.workloads.hf import media, text
-from stepbench.workloads.hf.text import IGNORED_LABEL, Batch, TooShort
+from stepbench.workloads.hf.text import IGNORED_LABEL, BadShape, Batch
 from stepbench.workloads.trees import move, tensors_in
 
 _TRANSCRIPT_TOKENS_PER_S = 4  # fewer than any encoder's frames, as the CTC loss requires
@@ -123,7 +123,7 @@ def _with_placeholders(model: Any, batch: Batch, variant: Variant, token: int, c
             if variant["padding"]
             else f"Use --seq {count + 2} or more"
         )
-        raise TooShort(
+        raise BadShape(
             f"its image or sound takes {count} tokens, and a sample has {shortest} in all. {advice}."
         )
     is_medium = torch.zeros_like(batch["input_ids"], dtype=torch.bool)

@@ -16,7 +16,7 @@ _SPECIAL = re.compile(r"_token_(id|index)$")
 Batch = dict[str, Any]
 
 
-class TooShort(UsageError):
+class BadShape(UsageError):
     """The shape is at fault, and not the model."""
 
 
@@ -31,7 +31,7 @@ def real_lengths(batch: int, seq: int, padding: float) -> list[int]:
     """Evenly spread lengths that leave the given share of the batch as padding."""
     total = round(batch * seq * (1 - padding))
     if total < batch * _FEWEST_TOKENS:
-        raise TooShort(f"--padding {padding:g} leaves fewer than {_FEWEST_TOKENS} of {seq} tokens a sample.")
+        raise BadShape(f"--padding {padding:g} leaves fewer than {_FEWEST_TOKENS} of {seq} tokens a sample.")
     mean = total / batch
     reach = min(seq - mean, mean - _FEWEST_TOKENS) if batch > 1 else 0
     lengths = [int(mean + reach * (1 - 2 * index / max(batch - 1, 1))) for index in range(batch)]
