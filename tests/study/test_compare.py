@@ -58,3 +58,11 @@ def test_a_cost_that_comes_every_few_steps_counts_against_throughput(run):
     assert spiky.step_ms.median < steady.step_ms.median
     assert spiky.versus_baseline.speedup < 1 and spiky.samples_per_s < steady.samples_per_s
     assert any("use the mean" in text for text in spiky.warnings)
+
+
+def test_a_gain_that_is_unclear_has_no_break_even():
+    rows = simulate([({}, 100, 1), ({"compile": "default"}, 90, 1)], rounds=2, noise=0.04).rows
+    rows[1].compilation = Compilation(cold_s=20, graphs=1, graph_breaks=0)
+    compare(rows, Rule(2, sequential=False))
+    assert rows[1].versus_baseline.speedup > 1 and rows[1].versus_baseline.verdict == "unclear"
+    assert rows[1].compilation.break_even_steps is None

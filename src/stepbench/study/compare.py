@@ -82,6 +82,6 @@ def _break_even(row: Row, group: Sequence[Row], rule: Rule) -> int | None:
         return None
     gain_s = (twin.step_ms.median - row.step_ms.median) / 1000
     ratio = rule.speedup(log_ratios(twin, row))
-    if gain_s <= 0 or ratio.verdict in ("same", "slower"):
+    if gain_s <= 0 or (ratio.low is not None and ratio.verdict != "faster"):  # one round has no interval
         return None
     return max(1, math.ceil((row.compilation.cold_s - startup_s(twin.processes[0])) / gain_s))

@@ -18,21 +18,18 @@ from stepbench.core.presets import PRESETS
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
 from stepbench.workloads.hf import config as configs
-from stepbench.workloads.hf import media, tasks, text
+from stepbench.workloads.hf import media, shapes, tasks, text, weights
 from stepbench.workloads.same_draws import DrawInFp32
 from stepbench.workloads.structure import attention_implementation, parameter_names
 from stepbench.workloads.trees import move
 from stepbench.workloads.workload import OWN_FUNCTION, Workload
-
-_POSITIONS = ("max_target_positions", "max_position_embeddings")
-_SEQ_WITH_IMAGE = 1024  # an image alone often takes over 512 tokens
 
 
 def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed: bool) -> ModelFacts:
     config = configs.load(spec, overrides, settings.trust_remote_code, refresh=True)
     task = _task(spec, config) if fed else None
     if fed and settings.weights == "pretrained":
-        _weights_location(spec)
+        weights.find_pretrained(spec)
     try:
         model = _empty(spec, config, task, settings)
     except UsageError:
@@ -41,10 +38,10 @@ def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed
         changed = f" with --set {overrides}" if overrides else ""
         raise UsageError(f"cannot build {spec.name}{changed}: {summary(error)}") from error
 
-    max_seq, max_seq_key = _positions(model)
+    max_seq, max_seq_key = shapes.positions(model)
     return ModelFacts(
         digest=short_digest(configs.load(spec, {}, settings.trust_remote_code).to_json_string().encode()),
-        defaults=_default_shape(spec, config, task, max_seq) if task else {},
+        defaults=shapes.default_shape(spec, config, task, max_seq) if task else {},
         set_keys=configs.settable_keys(config),
         max_seq=max_seq,
         max_seq_key=max_seq_key,
@@ -62,7 +59,7 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
         sized.image_size = variant["image_size"]
 
     warnings: list[str] = []
-    model = _construct(spec, config, task, variant, settings, device, warnings)
+    model = weights.construct(spec, config, task, variant, settings, device, warnings)
     if (named := tasks.named_classes(config)) and type(model).__name__ not in named:
         warnings.append(f"its config names {named[0]}, and it was trained as {type(model).__name__}.")
     warnings += _caveats(config, settings)
@@ -115,46 +112,6 @@ def _empty(
     return model
 
 
-def _construct(
-    spec: ModelSpec,
-    config: Any,
-    task: tasks.Task,
-    variant: Variant,
-    settings: Settings,
-    device: torch.device,
-    warnings: list[str],
-) -> Any:
-    dtype, _ = precision.dtypes(variant["precision"])
-    wanted = attention.implementation(variant["attention"])
-
-    def construct(chosen: str | None) -> Any:
-        options = {
-            "dtype": dtype,
-            "attn_implementation": chosen,
-            "trust_remote_code": settings.trust_remote_code,
-        }
-        if settings.weights == "pretrained":
-            return _load(task.loader, spec, config, options, warnings).to(device)
-        with device, DrawInFp32() if dtype != torch.float32 else contextlib.nullcontext():
-            return task.loader.from_config(config, **options)
-
-    try:
-        model = construct(wanted)
-    except (ValueError, ImportError) as error:
-        if "attention" not in str(error).lower() or isinstance(error, UsageError):
-            raise
-        # It may still be the model's own choice, which transformers applies to the parts that have it.
-        model = construct(None) if wanted == "sdpa" and config.sub_configs else None
-        if model is None or attention_implementation(model) != wanted:
-            raise UnsupportedError(summary(error, 300)) from error
-        warnings.append("a part of the model has no SDPA, and ran its eager attention.")
-    if attention_implementation(model) != wanted:
-        raise UnsupportedError(
-            f"the model has {attention_implementation(model) or 'no'} attention, not {wanted}."
-        )
-    return model
-
-
 def _caveats(config: Any, settings: Settings) -> Iterator[str]:
     if getattr(config, "quantization_config", None) and settings.weights == "random":
         yield "its config is of a quantized model, and random weights are not quantized."
@@ -175,73 +132,3 @@ def _experts(model: Any) -> dict[str, str]:
         if chosen and type(module).__name__.endswith("Experts"):
             return {"experts_implementation": str(chosen)}
     return {}
-
-
-def _default_shape(spec: ModelSpec, config: Any, task: tasks.Task, max_seq: int | None) -> dict[str, Any]:
-    defaults: dict[str, Any] = dict(shape.DEFAULTS)
-    if task is tasks.VISION_LANGUAGE:
-        defaults["seq"] = _SEQ_WITH_IMAGE
-    if spec.kind == "preset":
-        preset = PRESETS[spec.location]
-        defaults.update(batch=preset.batch, seq=preset.seq or defaults["seq"])
-    if max_seq:
-        defaults["seq"] = min(defaults["seq"], max_seq)
-    if sized := media.image_config(config):
-        defaults["image_size"] = sized.image_size
-    return {name: defaults[name] for name in task.shape}
-
-
-def _positions(model: Any) -> tuple[int | None, str | None]:
-    """The most tokens that the model takes, and the --set key that changes it."""
-    config = model.config
-    part, prefix = next(
-        (
-            (getattr(config, name), f"{name}.")
-            for name in ("text_config", "decoder")
-            if name in config.sub_configs
-        ),
-        (config, ""),
-    )
-    for key in _POSITIONS:
-        count = getattr(part, key, None)
-        if not isinstance(count, int) or count <= 0:
-            continue
-        for name, module in model.named_modules():
-            # RoBERTa and its kin start counting after the padding index.
-            if (
-                name.endswith("position_embeddings")
-                and isinstance(module, nn.Embedding)
-                and module.padding_idx
-            ):
-                count -= module.padding_idx + 1
-                break
-        return count, prefix + part.attribute_map.get(key, key)
-    return None, None
-
-
-def _weights_location(spec: ModelSpec) -> str:
-    if spec.kind == "hub":
-        return spec.location
-    if spec.kind == "preset":
-        if hub_id := PRESETS[spec.location].hub_id:
-            return hub_id
-        raise UsageError(f"the preset {spec.name} has no pretrained weights. Use --weights random.")
-    folder = Path(spec.location) if spec.kind == "folder" else Path(spec.location).parent
-    if not any(folder.glob("*.safetensors")) and not any(folder.glob("pytorch_model*.bin")):
-        raise UsageError(f"--weights pretrained found no weights in {folder}. Use --weights random.")
-    return str(folder)
-
-
-def _load(loader: Any, spec: ModelSpec, config: Any, options: dict[str, Any], warnings: list[str]) -> Any:
-    location = _weights_location(spec)
-    try:
-        model, loaded = loader.from_pretrained(
-            location, config=config, output_loading_info=True, ignore_mismatched_sizes=True, **options
-        )
-    except OSError as error:
-        raise UsageError(f"cannot load the weights of {location}: {summary(error, 300)}") from error
-    if missing := sorted([*loaded["missing_keys"], *(entry[0] for entry in loaded["mismatched_keys"])]):
-        warnings.append(
-            f"{len(missing)} tensors are random, as the checkpoint has none that fit: {missing[0]}."
-        )
-    return model
