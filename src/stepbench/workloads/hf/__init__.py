@@ -1,25 +1,21 @@
 """Hugging Face models, and the presets that are built by transformers."""
 
-import contextlib
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
 from torch import nn
 
-from stepbench.axes import attention, precision, shape
-from stepbench.core.errors import UnsupportedError, UsageError, summary
+from stepbench.axes import precision
+from stepbench.core.errors import UsageError, summary
 from stepbench.core.files import short_digest
 from stepbench.core.job import ModelFacts
 from stepbench.core.model_spec import ModelSpec
-from stepbench.core.presets import PRESETS
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
 from stepbench.workloads.hf import config as configs
 from stepbench.workloads.hf import media, shapes, tasks, text, weights
-from stepbench.workloads.same_draws import DrawInFp32
 from stepbench.workloads.structure import attention_implementation, parameter_names
 from stepbench.workloads.trees import move
 from stepbench.workloads.workload import OWN_FUNCTION, Workload

@@ -21,7 +21,7 @@ _IMAGE_ARGUMENTS = {
     "max_image_tiles": ("max_num_tiles",),
 }
 _AUDIO_ARGUMENTS = {"feature_size": ("num_mel_bins", "input_feat_per_channel"), "num_mel_bins": ()}
-_SOUND_MASKS = ("input_features_mask", "feature_attention_mask", "padding_mask")
+_SOUND_MASKS = ("input_features_mask", "feature_attention_mask")
 
 ImageMaker = Callable[[int], Batch]
 
@@ -123,6 +123,8 @@ def sound(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     options = {"return_attention_mask": True} if masks else {}
 
     def extract(sounds: torch.Tensor) -> Batch:
+        if not isinstance(extractor, transformers.SequenceFeatureExtractor):  # it pads nothing: no options
+            return dict(extractor(sounds))
         return dict(extractor(list(sounds.numpy()), sampling_rate=rate, return_tensors="pt", **options))
 
     whole, shorter = (next(iter(extract(waves[:1, :end]).values())) for end in (None, -waves.shape[1] // 20))
@@ -131,6 +133,8 @@ def sound(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     inputs = extract(waves)
     if "attention_mask" in inputs:
         inputs = {**dict.fromkeys(masks, inputs["attention_mask"]), **inputs}
+    if masks:
+        inputs.setdefault("padding_mask", torch.ones_like(waves, dtype=torch.long))  # over the samples
     return accepted(model.forward, inputs)
 
 

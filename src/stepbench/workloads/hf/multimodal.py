@@ -36,7 +36,7 @@ def vision_language(model: Any, variant: Variant, generator: torch.Generator) ->
     errors = []
     for make in forms:
         try:
-            count = _count_features(model, encode, make(1))
+            count = _count_features(model, encode, media.accepted(encode, image := make(1)) or image)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
@@ -52,8 +52,8 @@ def speech_to_text(model: Any, variant: Variant, generator: torch.Generator) -> 
     if token is None:
         return {**sound, "labels": batch["labels"]}
     encode = _encoder(model, "audio") or _by_expansion(model, token)
-    count = _count_features(model, encode, {name: value[:1] for name, value in sound.items()})
     sound.pop("attention_mask", None)  # here that name is the text's
+    count = _count_features(model, encode, {name: value[:1] for name, value in sound.items()})
     return {**_with_placeholders(model, batch, variant, token, count), **sound}
 
 
@@ -109,7 +109,7 @@ def _count_features(model: Any, encode: Callable[..., Any], one_sample: Batch) -
     """How many tokens a sample's image or sound becomes. Only the model's own encoder knows."""
     model.eval()
     with torch.no_grad():
-        output = encode(**move(media.accepted(encode, one_sample) or one_sample, model.device, model.dtype))
+        output = encode(**move(one_sample, model.device, model.dtype))
     model.train()
     features = tensors_in(getattr(output, "pooler_output", output))
     return sum(tensor.shape[:-1].numel() for tensor in features)
