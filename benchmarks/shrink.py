@@ -38,8 +38,11 @@ def shrink(fields, layers, narrow):
 
 
 def _join_towers(fields):
-    """A tower's output is as wide as the text that it goes into. Default configs often forget that."""
+    """A tower's output is as wide as the part that it goes into. Default configs often forget that."""
     text, vision = fields.get("text_config") or {}, fields.get("vision_config") or {}
+    encoder, projector = fields.get("encoder_config") or {}, fields.get("projector_config") or {}
+    if "hidden_dim" in encoder and "encoder_hidden_size" in projector:
+        projector["encoder_hidden_size"] = encoder["hidden_dim"]
     if "hidden_size" in text and "output_dim" in (fields.get("audio_config") or {}):
         fields["audio_config"]["output_dim"] = text["hidden_size"]
     if "hidden_size" in text and "out_hidden_size" in vision:

@@ -46,7 +46,7 @@ def load(spec: ModelSpec, overrides: dict[str, Any], trust_remote_code: bool, re
         # Built anew, so that derived fields such as head_dim follow what was changed.
         changed_fields = copy.deepcopy(fields)
         for key in filter(known.__contains__, wanted):
-            _assign(changed_fields, plain, key, wanted[key])
+            _assign(changed_fields, plain, key, copy.deepcopy(wanted[key]))  # configs write into dicts
         config = config_class.from_dict(changed_fields)
     except Exception as error:
         changed = f" with --set {overrides}" if overrides else ""

@@ -123,7 +123,7 @@ def sound(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     options = {"return_attention_mask": True} if masks else {}
 
     def extract(sounds: torch.Tensor) -> Batch:
-        if not isinstance(extractor, transformers.SequenceFeatureExtractor):  # it pads nothing: no options
+        if not accepted(extractor.__call__, {"return_tensors": None}):  # it works on tensors alone
             return dict(extractor(sounds))
         return dict(extractor(list(sounds.numpy()), sampling_rate=rate, return_tensors="pt", **options))
 
