@@ -162,6 +162,15 @@ def breaking():
     return Breaking(4, 4), torch.randn(2, 4), mean_square
 
 
+class Opaque(nn.Linear):
+    def forward(self, x):
+        return torch.compiler.disable(super().forward)(x)
+
+
+def opaque():
+    return Opaque(4, 4), torch.randn(2, 4), mean_square
+
+
 def bypassing():
     return *linear()[:2], lambda model, x: (x @ model.weight).sum()
 

@@ -141,3 +141,8 @@ def test_a_model_that_the_loss_never_calls_is_not_reported_as_compiled(run):
 
 def test_a_tensor_kept_between_steps_counts_once_and_a_slice_without_its_data_set(run):
     assert run(user("keeping")).rows[0].memory.peak_bytes == pytest.approx(10**7, rel=0.02)
+
+
+def test_a_model_that_the_compiler_gives_up_on_says_where(run):
+    (row,) = run(user("opaque"), compile="default").rows
+    assert row.status == "unsupported" and "It gave up at: " in row.reason

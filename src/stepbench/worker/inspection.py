@@ -134,6 +134,8 @@ def record_compilation(row: Row, step: Step, timed: Timed, trace: Trace) -> None
         if compiled.graph_breaks:
             row.observed["graph_break_reasons"] = compiler.graph_break_reasons()
     elif uses_compiler(row.variant):
+        if reasons := compiler.graph_break_reasons(1):
+            raise UnsupportedError(f"torch.compile compiled nothing. It gave up at: {reasons[0]}.")
         raise UnsupportedError(
             "torch.compile compiled nothing. Check that the loss function calls the model itself, "
             "and that TORCHDYNAMO_DISABLE is not set."
