@@ -81,6 +81,7 @@ def test_an_update_that_differs_from_the_loops_is_a_mismatch(two_models):
     table[5, 1:] *= 1.01
     results.rows[1].fingerprint.update = encode(table)
     check_group(results.rows)
+    results.geometric_means = geometric_means(results.rows)
     assert verdicts(results) == ["match", "mismatch"]
     assert results.rows[1].check.update.tensor == "transformer.h.0.attn.c_attn.bias"
     assert "mismatch with the plain loop: the update of" in rendered(results)
