@@ -67,7 +67,7 @@ def _gradients(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     # A gradient that is zero in exact arithmetic, such as a key bias's, is all rounding error.
     signal = their_noise < _NO_SIGNAL * norms
     noise = np.where(signal, _noise(theirs, ours, their_noise, our_noise), np.maximum(their_noise, our_noise))
-    usual = max(roundoff, float(np.median(noise[signal] / norms[signal])) if signal.any() else 0.0)
+    usual = max(roundoff, _usual_share(noise[signal], norms[signal]))
     # A few numbers can be near zero by chance, so they get the error of an ordinary entry.
     ordinary = np.median(norms / np.sqrt(np.maximum(sizes, 1))) * np.sqrt(sizes)
     scale = np.where((sizes < PROJECTIONS) | ~signal, np.maximum(norms, ordinary), norms)
@@ -79,7 +79,7 @@ def _gradients(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     their_lengths, our_lengths = np.array(theirs.norm_noise)[in_theirs], np.array(ours.norm_noise)[in_ours]
     lengths = _noise(theirs, ours, their_lengths, our_lengths)
     # Three passes put some tensor's noise far too low by chance, so none is taken to be below the usual.
-    usual_length = float(np.median(lengths[signal] / norms[signal])) if signal.any() else 0.0
+    usual_length = _usual_share(lengths[signal], norms[signal])
     allowances = [
         _SCALAR_MARGIN * np.maximum(lengths, usual_length * norms),
         _MARGIN * roundoff * norms,
@@ -119,6 +119,10 @@ BY_QUANTITY: dict[str, Callable[[str, Fingerprint, Fingerprint], Found]] = {
     "gradients": _gradients,
     "update": _update,
 }
+
+
+def _usual_share(noise: Table, norms: Table) -> float:
+    return float(np.median(noise / norms)) if len(norms) else 0.0
 
 
 def _roundoff(one: Fingerprint, other: Fingerprint) -> float:

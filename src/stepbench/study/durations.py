@@ -32,12 +32,11 @@ class Durations:
         for row in rows:
             if not (count := owed.get(row.id)):
                 continue
-            own, firsts = self._by_row[row.id], self._firsts[uses_compiler(row.variant)]
+            compiles = uses_compiler(row.variant)
+            own, firsts = self._by_row[row.id], self._firsts[compiles]
             if not firsts:
                 return None
             first = own[0] if own else statistics.median(firsts)
-            later = statistics.median(
-                own[1:] or self._laters[uses_compiler(row.variant)] or [first * _LATER_SHARE]
-            )
+            later = statistics.median(own[1:] or self._laters[compiles] or [first * _LATER_SHARE])
             total += (later if own else first) + (count - 1) * later
         return total

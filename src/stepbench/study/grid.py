@@ -91,9 +91,11 @@ def _require_set_keys(request: Request, models: Sequence[Surveyed]) -> None:
 
 def idle_axes(request: Request, rows: list[Planned]) -> list[str]:
     """A notice for each flag that no row applies. A list of such values is an error: it compares nothing."""
-    notices = []
     rows = [row for row in rows if not row.failure]
-    for name, values in request.axes.items() if rows else ():
+    if not rows:
+        return []
+    notices = []
+    for name, values in request.axes.items():
         neutral = (None, AXES[name].default)
         if all(value in neutral for value in values) or any(row.variant[name] not in neutral for row in rows):
             continue

@@ -114,10 +114,14 @@ def _find(spec: ModelSpec) -> Callable[..., Any]:
     return build_fn
 
 
-@functools.cache
-def _import(location: str) -> ModuleType:
+def allow_imports_from_current_folder() -> None:
     if str(Path.cwd()) not in sys.path:
         sys.path.append(str(Path.cwd()))
+
+
+@functools.cache
+def _import(location: str) -> ModuleType:
+    allow_imports_from_current_folder()
     if not location.endswith(".py"):
         return importlib.import_module(location)
     path = Path(location)

@@ -18,6 +18,7 @@ from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
 from stepbench.workloads.adopt import adopt
+from stepbench.workloads.function import allow_imports_from_current_folder
 from stepbench.workloads.workload import OWN_FUNCTION, LossFn, Workload, model_loss
 
 _PACKAGE = "torchbenchmark"
@@ -56,8 +57,7 @@ def skeleton(spec: ModelSpec, variant: Variant, settings: Settings) -> nn.Module
 
 
 def _find(spec: ModelSpec) -> Any:
-    if str(Path.cwd()) not in sys.path:
-        sys.path.append(str(Path.cwd()))
+    allow_imports_from_current_folder()
     if importlib.util.find_spec(_PACKAGE) is None:
         raise UsageError(
             f"{spec.name} needs TorchBench: install github.com/pytorch/benchmark, or put its folder on "

@@ -98,9 +98,10 @@ def _empty(
     dtype: torch.dtype = torch.float32,
 ) -> nn.Module:
     """Without a task, the very class that the config names."""
-    named = [name for name in tasks.named_classes(config) if name in configs.class_names()]
+    known = [] if task or getattr(config, "auto_map", None) else configs.class_names()
+    named = [name for name in tasks.named_classes(config) if name in known]
     with torch.device("meta"):
-        if task is None and named and not getattr(config, "auto_map", None):
+        if named:
             model: nn.Module = getattr(transformers, named[0])._from_config(config, dtype=dtype)
         else:
             loader = (task or _task(spec, config)).loader
