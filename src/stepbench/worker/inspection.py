@@ -33,27 +33,35 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     row.check = _finiteness(step, timed)
     step.last_loss = None
     on_gpu = step.device.type == "cuda"
-    if on_gpu:
-        allocator = memory.CudaMemory(step.device)
-        step(allocator.mark)
-        used = allocator.step
-        row.memory = Memory(
-            reserved_bytes=allocator.reserved, process_bytes=gpu.process_bytes() if gpu else None
-        )
-        row.power_w = _power_w(step, timed, gpu) if gpu else None
-    else:
-        row.memory = Memory(process_bytes=memory.peak_rss_bytes())
-        resident = memory.storage_bytes(_resident(step, own_process), step.device)
-
-    may_hide_kernels = on_gpu and (timed.compiled.graphs > 0 or not own_process)
-    trace = trace_step(step, cpu_memory=not on_gpu, gpu_kernels=may_hide_kernels)
-    if not on_gpu:
-        used = memory.from_allocations(resident, trace.allocations)
-    capture = timed.capture if trace.launched_cuda_graphs else None
-    _record_peaks(row, step, capture.with_replay(used) if capture else used)
+    resident = 0 if on_gpu else memory.storage_bytes(_resident(step, own_process), step.device)
+    may_hide_kernels = timed.compiled.graphs > 0 or not own_process
+    used, trace = trace_with_memory(row, step, timed, gpu, resident, gpu_kernels=may_hide_kernels)
+    _record_peaks(row, step, used)
     record_compilation(row, step, timed, trace)
     saw_sdpa = _count_flops(row, step)
     _record_attention(row, step, trace, saw_sdpa)
+
+
+def trace_with_memory(
+    row: Row, step: Step, timed: Timed, gpu: Gpu | None, resident: int, gpu_kernels: bool
+) -> tuple[memory.StepMemory | None, Trace]:
+    """Start the row's memory figures. `resident` is for a CPU, which keeps no count of live bytes."""
+    if step.device.type != "cuda":
+        row.memory = Memory(process_bytes=memory.peak_rss_bytes())
+        trace = trace_step(step, cpu_memory=True, gpu_kernels=False)
+        return memory.from_allocations(resident, trace.allocations), trace
+
+    allocator = memory.CudaMemory(step.device)
+    step(allocator.mark)
+    row.memory = Memory(reserved_bytes=allocator.reserved, process_bytes=gpu.process_bytes() if gpu else None)
+    row.power_w = _power_w(step, timed, gpu) if gpu else None
+    trace = trace_step(step, cpu_memory=False, gpu_kernels=gpu_kernels)
+    if not (trace.launched_cuda_graphs and timed.capture):
+        return allocator.step, trace
+    used = timed.capture.with_replay(allocator.step)
+    if used is None:
+        row.warnings.append("the CUDA graphs were captured before the measurement, so the peak is unknown.")
+    return used, trace
 
 
 def _count_work(row: Row, step: Step) -> None:
@@ -114,8 +122,6 @@ def _resident(step: Step, own_process: bool) -> list[torch.Tensor]:
 
 
 def _record_peaks(row: Row, step: Step, used: memory.StepMemory | None) -> None:
-    if used is None:
-        row.warnings.append("the CUDA graphs were captured before the measurement, so the peak is unknown.")
     row.memory.by_kind = {
         "parameters": memory.storage_bytes(step.weights.values(), step.device),
         "gradients": None,

@@ -12,14 +12,14 @@ from stepbench import workloads
 from stepbench.axes import optimizer, train
 from stepbench.core.errors import UsageError
 from stepbench.core.model_spec import ModelSpec
-from stepbench.core.results import Check, Memory, Row, Variant
+from stepbench.core.results import Check, Row, Variant
 from stepbench.core.settings import Settings
 from stepbench.meters import compiler, memory
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.nvml import Gpu
-from stepbench.meters.trace import save_chrome_trace, trace_step
+from stepbench.meters.trace import save_chrome_trace
 from stepbench.worker.assemble import Assembly, seed_everything
-from stepbench.worker.inspection import all_finite, record_compilation
+from stepbench.worker.inspection import all_finite, record_compilation, trace_with_memory
 from stepbench.worker.step import Step
 from stepbench.worker.timing import Timed
 from stepbench.workloads.workload import model_loss
@@ -103,28 +103,13 @@ def inspect_optimizer(
     # Weights and state are read and written once, and gradients read: 28 bytes a parameter for Adam in fp32.
     row.bytes_per_step = 2 * sum(by_kind.values()) - by_kind["gradients"]
 
+    resident = torch.cuda.memory_allocated(step.device) if on_gpu else sum(by_kind.values())
     with _noting_changed_gradients(row, step):
-        trace = trace_step(step, cpu_memory=not on_gpu, gpu_kernels=on_gpu)
-    if on_gpu:
-        resident, allocator = torch.cuda.memory_allocated(step.device), memory.CudaMemory(step.device)
-        step(allocator.mark)
-        used = (
-            timed.capture.with_replay(allocator.step)
-            if trace.launched_cuda_graphs and timed.capture
-            else None
-        )
-        used = used or allocator.step
-        row.memory = Memory(
-            reserved_bytes=allocator.reserved, process_bytes=gpu.process_bytes() if gpu else None
-        )
-        row.kernel_launches = trace.kernel_launches
-    else:
-        resident = sum(by_kind.values())
-        used = memory.from_allocations(resident, trace.allocations)
-        row.memory = Memory(process_bytes=memory.peak_rss_bytes())
-    row.memory.peak_bytes = peak = used.peaks["optimizer"]
+        used, trace = trace_with_memory(row, step, timed, gpu, resident, gpu_kernels=True)
+    row.kernel_launches = trace.kernel_launches
+    row.memory.peak_bytes = peak = used.peaks["optimizer"] if used else None
     row.memory.by_phase = {"optimizer": peak}
-    row.memory.by_kind = {**by_kind, "temporaries": max(0, peak - resident)}
+    row.memory.by_kind = {**by_kind, "temporaries": None if peak is None else max(0, peak - resident)}
     record_compilation(row, step, timed, trace)
     if not finite and _OVERWRITES not in row.warnings:
         hint = " fp16 rounds a small eps to zero: try --optimizer-arg eps=1e-3."
