@@ -27,6 +27,10 @@ def _has_gpu():
     return b"GPU" in subprocess.run(["nvidia-smi", "-L"], capture_output=True).stdout
 
 
+if not _has_gpu():  # here, since it must come before Triton is imported
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
 @pytest.fixture(scope="session")
 def launcher():
     with Launcher() as shared:

@@ -10,16 +10,31 @@ if TYPE_CHECKING:
     from stepbench.api import optim, run
     from stepbench.core.results import Results, Row
     from stepbench.core.store import load
-    from stepbench.inprocess import measure
+    from stepbench.inprocess.compiled import CompiledStep, compile_step
+    from stepbench.inprocess.measure import measure
 
-__all__ = ["Results", "Row", "StepbenchError", "UsageError", "__version__", "load", "measure", "optim", "run"]
+__all__ = [
+    "CompiledStep",
+    "Results",
+    "Row",
+    "StepbenchError",
+    "UsageError",
+    "__version__",
+    "compile_step",
+    "load",
+    "measure",
+    "optim",
+    "run",
+]
 
 # Imported on first use: `import stepbench` is quick, and never imports torch.
 _HOMES = {
+    "CompiledStep": "inprocess.compiled",
     "Results": "core.results",
     "Row": "core.results",
+    "compile_step": "inprocess.compiled",
     "load": "core.store",
-    "measure": "inprocess",
+    "measure": "inprocess.measure",
     "optim": "api",
     "run": "api",
 }

@@ -62,7 +62,7 @@ def row_id(model: str, variant: Variant) -> str:
 
 
 def uses_compiler(variant: Variant) -> bool:
-    return variant["compile"] not in ("off", None) or variant["optimizer_impl"] == "compiled"
+    return compile.uses_dynamo(variant["compile"]) or variant["optimizer_impl"] == "compiled"
 
 
 def group_key(model: str, variant: Variant) -> tuple[object, ...]:

@@ -1,4 +1,4 @@
-"""--compile and --fullgraph: torch.compile."""
+"""--compile and --fullgraph: torch.compile, and `compile_step`."""
 
 from __future__ import annotations
 
@@ -15,10 +15,11 @@ if TYPE_CHECKING:
 AXIS = Axis(
     name="compile",
     metavar="MODE",
-    help="off (default), default, reduce-overhead, max-autotune, blocks (each repeated block)",
+    help="off (default), default, reduce-overhead, max-autotune, blocks (each repeated block), "
+    "cudagraph (capture alone), step (compile_step)",
     parse=parse.choice(
-        ("off", "default", "reduce-overhead", "max-autotune", "blocks"),
-        {"none": "off", "false": "off", "on": "default", "true": "default"},
+        ("off", "default", "reduce-overhead", "max-autotune", "blocks", "cudagraph", "step"),
+        {"none": "off", "false": "off", "on": "default", "true": "default", "cudagraphs": "cudagraph"},
     ),
     default="off",
 )
@@ -29,8 +30,16 @@ FULLGRAPH = Axis(
     help="make a graph break an error in compiled rows",
     parse=parse.switch,
     default=False,
-    resolve=lambda value, variant, context: value and variant["compile"] != "off",
+    resolve=lambda value, variant, context: value and uses_dynamo(variant["compile"]),
 )
+
+
+def uses_dynamo(mode: str | None) -> bool:
+    return mode not in (None, "off", "cudagraph")
+
+
+def takes_whole_step(mode: str | None) -> bool:
+    return mode in ("cudagraph", "step")
 
 
 def asks_for_cuda_graphs(mode: str) -> bool:
@@ -41,7 +50,7 @@ def apply(model: nn.Module, blocks: Sequence[nn.Module], mode: str, fullgraph: b
     """The module to call. Compilation itself happens in its first calls."""
     import torch
 
-    if mode == "off":
+    if mode == "off" or takes_whole_step(mode):
         return model
     if mode != "blocks":
         return cast("nn.Module", torch.compile(model, mode=mode, fullgraph=fullgraph))

@@ -50,5 +50,8 @@ class CaptureMemory:
         if not self._peaks:
             return None
         state = self._state_bytes()
-        peaks = {phase: max(peak, self._peaks.get(phase, 0) + state) for phase, peak in replay.peaks.items()}
+        peaks = {
+            phase: max(replay.peaks.get(phase, 0), self._peaks.get(phase, 0) + state)
+            for phase in {**self._peaks, **replay.peaks}
+        }
         return StepMemory(peaks, max(self._activations, replay.activations or 0))

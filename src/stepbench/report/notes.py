@@ -37,15 +37,23 @@ def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
         yield f"unclear: {row.versus_baseline.advice}"
     if row.compilation and row.compilation.cold_s is not None:
         breaks, steps = row.compilation.graph_breaks, row.compilation.break_even_steps
+        compiled = row.compilation.graphs > 0
         parts = [
-            f"compiled in {figure(row.compilation.cold_s)} s",
-            f"{breaks or 'no'} graph break{'s' * (breaks != 1)}",
+            f"{'compiled' if compiled else 'captured'} in {figure(row.compilation.cold_s)} s",
+            f"{breaks or 'no'} graph break{'s' * (breaks != 1)}" if compiled else "",
             "CUDA graphs" if row.observed.get("cuda_graphs") else "",
             f"pays off after {steps:,} steps" if steps else "",
         ]
         yield ", ".join(filter(None, parts)) + "."
+    yield from _left_out(row.observed.get("left_out") or {})
     for warning in row.warnings:
         yield f"warning: {warning}"
+
+
+def _left_out(reasons: dict[str, str]) -> Iterator[str]:
+    for reason in dict.fromkeys(reasons.values()):
+        names = [name for name, own in reasons.items() if own == reason]
+        yield f"without {', '.join(names)}: {reason}."
 
 
 def _ranges(numbers: Sequence[int]) -> str:

@@ -1,8 +1,9 @@
 """From a variant to a step. Every command builds its step here, so all speak of the same one."""
 
 import contextlib
+import functools
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +13,11 @@ import torch
 from stepbench import workloads
 from stepbench.axes import attention, checkpointing, compile, loss, optimizer, precision, train
 from stepbench.axes.phases import has_backward, has_update
-from stepbench.core.errors import UsageError
+from stepbench.core.errors import UnsupportedError, UsageError
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
+from stepbench.worker.fast_step import FastStep
 from stepbench.worker.step import Step
 from stepbench.workloads.structure import enter_train_mode, repeated_blocks, transformers_models
 from stepbench.workloads.workload import OWN_FUNCTION, Workload
@@ -64,7 +66,7 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
     updater = _make_optimizer(model, workload, variant, device) if has_update(variant["phases"]) else None
 
     own_loss = variant["loss"] == "model"
-    step = Step(
+    step = _step_class(variant)(
         model=model,
         runner=runner,
         batch=workload.batch,
@@ -89,6 +91,15 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
     if variant["compile"] == "blocks":
         observed["compiled_blocks"] = len(blocks)
     return Assembly(step, variant, observed, workload.warnings)
+
+
+def _step_class(variant: Variant) -> Callable[..., Step]:
+    mode = variant["compile"]
+    if not compile.takes_whole_step(mode):
+        return Step
+    if not has_backward(variant["phases"]):
+        raise UnsupportedError(f"--compile {mode} needs a backward pass. Use --compile reduce-overhead.")
+    return functools.partial(FastStep, mode=mode)
 
 
 def _make_optimizer(

@@ -12,6 +12,7 @@ import torch
 from numpy.typing import ArrayLike
 
 from stepbench.axes import optimizer
+from stepbench.axes.compile import uses_dynamo
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS, dtypes
 from stepbench.core.errors import summary
@@ -73,7 +74,7 @@ def take_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerprint:
         dropout.zero_rates(module)
     # The long sums, over vocabulary and tokens, are in backward. In forward the switch would recompile.
     if dtypes(precision) != (torch.float32, None):
-        eager_on_cpu = step.device.type == "cpu" and variant["compile"] == "off"
+        eager_on_cpu = step.device.type == "cpu" and not uses_dynamo(variant["compile"])
         step.around_backward = exact_sums.in_products_and_norms if eager_on_cpu else exact_sums.in_products
     # A weight of zeros, such as LoRA's B, makes the gradients behind it zero whether right or wrong.
     for position, weight in enumerate(weights):

@@ -34,10 +34,11 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     step.last_loss = None
     on_gpu = step.device.type == "cuda"
     resident = 0 if on_gpu else memory.storage_bytes(_resident(step, own_process), step.device)
-    may_hide_kernels = timed.compiled.graphs > 0 or not own_process
+    may_hide_kernels = timed.compiled.graphs > 0 or row.variant["compile"] != "off"  # None in `measure`
     used, trace = trace_with_memory(row, step, timed, gpu, resident, gpu_kernels=may_hide_kernels)
     _record_peaks(row, step, used)
     record_compilation(row, step, timed, trace)
+    step.release_graphs()
     saw_sdpa = _count_flops(row, step)
     _record_attention(row, step, trace, saw_sdpa)
 
@@ -134,12 +135,18 @@ def _record_peaks(row: Row, step: Step, used: memory.StepMemory | None) -> None:
 
 def record_compilation(row: Row, step: Step, timed: Timed, trace: Trace) -> None:
     mode, compiled = row.variant["compile"], timed.compiled
-    row.observed["cuda_graphs"] = trace.launched_cuda_graphs
-    if compiled.graphs:
+    row.observed.update(cuda_graphs=trace.launched_cuda_graphs, **step.observations())
+    left_out = row.observed.get("left_out", {})
+    if mode == "cudagraph" and "graph" in left_out:
+        raise UnsupportedError(f"the step cannot be captured: {left_out['graph']}.")
+    if mode == "step" and row.variant["fullgraph"] and ("compile" in left_out or compiled.graph_breaks):
+        reason = left_out.get("compile") or compiler.graph_break_reasons(1)[0]
+        raise UnsupportedError(f"--fullgraph does not hold: {reason}.")
+    if compiled.graphs or mode == "cudagraph":
         row.compilation = Compilation(graphs=compiled.graphs, graph_breaks=compiled.graph_breaks)
         if compiled.graph_breaks:
             row.observed["graph_break_reasons"] = compiler.graph_break_reasons()
-    elif uses_compiler(row.variant):
+    elif uses_compiler(row.variant) and "compile" not in left_out:
         if reasons := compiler.graph_break_reasons(1):
             raise UnsupportedError(f"torch.compile compiled nothing. It gave up at: {reasons[0]}.")
         raise UnsupportedError(

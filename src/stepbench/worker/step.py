@@ -117,6 +117,17 @@ class Step:
         for weight in self.trainable:
             weight.grad = None
 
+    def is_ready(self) -> bool:
+        """False while the next call has something to prepare."""
+        return self.runner is self.model or self.last_loss is not None
+
+    def release_graphs(self) -> None:
+        """Give back the memory of CUDA graphs of our own."""
+
+    def observations(self) -> dict[str, Any]:
+        """What only running the step has shown."""
+        return {}
+
     def loss_scale(self) -> float | None:
         """The scale, where a scaler can skip updates. Reading it synchronises."""
         active = self.scaler is not None and self.scaler.is_enabled() and has_update(self.phases)

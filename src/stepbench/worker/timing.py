@@ -7,7 +7,7 @@ import os
 from dataclasses import dataclass
 
 from stepbench.core.errors import StepbenchError
-from stepbench.core.results import Process
+from stepbench.core.results import PHASES, Process
 from stepbench.meters import compiler
 from stepbench.meters.capture import CaptureMemory
 from stepbench.meters.clock import StepClock, latency_ms, no_mark
@@ -71,7 +71,7 @@ def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None
         other_cpu_cores=window.other_cores,
         gpu_clock_mhz=window.clock_mhz,
         gpu_throttle=window.throttle,
-        **{f"{name}_ms": samples for name, samples in window.times.items()},  # type: ignore[arg-type]
+        **{f"{name}_ms": window.times.get(name) for name in ("step", *PHASES)},  # type: ignore[arg-type]
     )
     warnings = _disturbances(window, gpu)
     if warmup is not None and len(latencies) > warmup:
@@ -83,7 +83,7 @@ def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None
 
 def _warm_up(step: Step, count: int | None, capture: CaptureMemory | None) -> list[float]:
     latencies: list[float] = []
-    owed = step.runner is not step.model  # another call, whatever `count` says
+    owed = not step.is_ready()  # another call, whatever `count` says
     steady_from = 1
     while owed or not (len(latencies) >= count if count is not None else _settled(latencies[steady_from:])):
         activity, scale = compiler.activity(), step.loss_scale()
@@ -92,7 +92,7 @@ def _warm_up(step: Step, count: int | None, capture: CaptureMemory | None) -> li
 
         compiled, skipped = compiler.activity() != activity, _skipped_updates(step, scale)
         # A GPU's next call may capture CUDA graphs, and an optimizer's first update makes its state.
-        owed = bool(skipped or (capture and (compiled or capture.captured)))
+        owed = bool(skipped or not step.is_ready() or (capture and (compiled or capture.captured)))
         if compiled or owed:
             steady_from = len(latencies) + bool(skipped)
         if steady_from > _MOST_UNSTEADY_CALLS:

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -11,11 +11,17 @@ from torch import nn
 from stepbench.axes import AXES, row_id
 from stepbench.axes import optimizer as optimizer_axis
 from stepbench.axes.precision import name_in_use
-from stepbench.core.errors import UsageError
 from stepbench.core.results import Row, Variant
 from stepbench.core.settings import SETTINGS
 from stepbench.core.stats import Rule
 from stepbench.core.summary import summarize
+from stepbench.inprocess.arguments import (
+    checked,
+    device_of,
+    require_autocast_type,
+    require_keywords,
+    require_usable,
+)
 from stepbench.meters.nvml import Gpu
 from stepbench.worker.inspection import inspect_step
 from stepbench.worker.restore import state_restored
@@ -45,15 +51,12 @@ def measure(
     optimizer the step is forward and backward only. The intervals cover this process alone, so use
     `stepbench.run` to decide between variants.
     """
-    device = _device(model)
+    device = device_of(model)
     if optimizer is not None:
-        _require_usable(optimizer, model)
-    if loss_fn is None and not isinstance(batch, Mapping):
-        raise UsageError(
-            "the default loss is model(**batch).loss, and this batch is not a dict. Pass loss_fn."
-        )
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
+        require_usable(optimizer, model)
+    if loss_fn is None:
+        require_keywords(batch)
+    require_autocast_type(autocast)
     elsewhere = any(tensor.device != device for tensor in tensors_in(batch))
     step = Step(
         model=model,
@@ -65,12 +68,12 @@ def measure(
         optimizer=optimizer,
         scaler=copy.deepcopy(scaler),
         autocast=autocast,
-        accumulate=_checked("accumulate", AXES["accumulate"].parse, accumulate),
-        max_grad_norm=_checked("max_grad_norm", AXES["clip"].parse, max_grad_norm),
+        accumulate=checked("accumulate", AXES["accumulate"].parse, accumulate),
+        max_grad_norm=checked("max_grad_norm", AXES["clip"].parse, max_grad_norm),
     )
     warmup, steps = (
-        _checked("warmup", SETTINGS["warmup"].parse, warmup),
-        _checked("steps", SETTINGS["steps"].parse, steps),
+        checked("warmup", SETTINGS["warmup"].parse, warmup),
+        checked("steps", SETTINGS["steps"].parse, steps),
     )
     name, variant = type(model).__name__, _variant(step)
     row = Row(id=row_id(name, variant), model=name, variant=variant)
@@ -87,40 +90,6 @@ def measure(
         inspect_step(row, step, timed, gpu, own_process=False)
     summarize(row, Rule(), torch.cuda.get_device_name(device) if device.type == "cuda" else None)
     return row
-
-
-def _checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
-    try:
-        return None if value is None else parse(value)
-    except UsageError as error:
-        raise UsageError(f"{name}: {error}") from None
-
-
-def _require_usable(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise UsageError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
-    if set(model.parameters()).isdisjoint(
-        weight for group in optimizer.param_groups for weight in group["params"]
-    ):
-        raise UsageError("the optimizer holds none of this model's parameters.")
-    optimizer_axis.require_plain_step(type(optimizer))
-
-
-def _device(model: nn.Module) -> torch.device:
-    if not isinstance(model, nn.Module):
-        raise UsageError(
-            f"model must be a torch.nn.Module, not {type(model).__name__}. For a name, use stepbench.run."
-        )
-    if any(map(nn.parameter.is_lazy, model.parameters())):
-        raise UsageError("the model has lazy layers. Call it once first, so that they take their shapes.")
-    if not any(weight.requires_grad for weight in model.parameters()):
-        raise UsageError("the model has no trainable parameters.")
-    devices = {weight.device for weight in model.parameters()}
-    if len(devices) > 1 or not {device.type for device in devices} <= {"cpu", "cuda"}:
-        raise UsageError(
-            f"the model must be on the CPU or on one CUDA device, not on {sorted(map(str, devices))}."
-        )
-    return devices.pop()
 
 
 def _variant(step: Step) -> Variant:

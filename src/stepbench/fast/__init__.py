@@ -1,0 +1,1 @@
+"""`compile_step`. docs/compile-step.md describes each technique."""

@@ -1,0 +1,194 @@
+"""torch's Adam and AdamW inside a CUDA graph, on the user's own optimizer state.
+
+torch's fused kernel would have the betas baked into the graph, and needs gradients of the weights' type.
+"""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import optimizer as optimizer_module
+
+from stepbench.fast.gradients import ByWeight
+
+_CLASSES = (torch.optim.Adam, torch.optim.AdamW)
+_SWITCHES = ("amsgrad", "maximize", "differentiable")
+_TYPES = (torch.float32, torch.bfloat16, torch.float16)
+_AVERAGES = ("exp_avg", "exp_avg_sq")
+_ALIGNMENT = 16
+
+
+def obstacle(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> str | None:
+    if type(optimizer) not in _CLASSES:
+        return f"{type(optimizer).__name__} is not torch's Adam or AdamW, so it runs itself"
+    own_step = vars(optimizer).get("step")
+    if own_step and (
+        not hasattr(own_step, "_wrapped_by_lr_sched") or hasattr(own_step, "get_compiler_config")
+    ):
+        return "the optimizer's step has been replaced, so it runs itself"
+    if any(_step_hooks(optimizer)):
+        return "the optimizer has hooks, so it runs itself"
+    for group in optimizer.param_groups:
+        if switches := [key for key in _SWITCHES if group[key]]:
+            return f"the optimizer runs itself, for its {switches[0]}"
+        if any(isinstance(beta, Tensor) for beta in group["betas"]):
+            return "the optimizer runs itself, for its betas that are tensors"
+    if len({bool(group["fused"] or group["capturable"]) for group in optimizer.param_groups}) > 1:
+        return "the optimizer's groups differ in where they count their steps"
+    for weight in weights:
+        averages = [optimizer.state[weight][key] for key in _AVERAGES if optimizer.state.get(weight)]
+        if (
+            weight.dtype not in _TYPES
+            or not _is_dense(weight)
+            or not all(_alike(weight, a) for a in averages)
+        ):
+            return "a weight or its state has an unusual type or layout, so the optimizer runs itself"
+    return None
+
+
+def _step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+    return [
+        optimizer._optimizer_step_pre_hooks,
+        optimizer._optimizer_step_post_hooks,
+        optimizer_module._global_optimizer_pre_hooks,
+        optimizer_module._global_optimizer_post_hooks,
+    ]
+
+
+def baked_in(optimizer: torch.optim.Optimizer, with_update: bool) -> list[object]:
+    """What a graph takes for granted about an optimizer. Loading a checkpoint replaces its state."""
+    found: list[object] = [weight for group in optimizer.param_groups for weight in group["params"]]
+    if with_update and type(optimizer) in _CLASSES:
+        states = [optimizer.state.get(weight) for weight in found]  # type: ignore[call-overload]
+        found += [state.get(key) for state in states if state for key in _AVERAGES]
+        found += [group[key] for group in optimizer.param_groups for key in _SWITCHES]
+        found += [len(group["params"]) for group in optimizer.param_groups]
+        found += [id(vars(optimizer).get("step")), any(_step_hooks(optimizer))]
+    return found
+
+
+def _is_dense(weight: Tensor) -> bool:
+    dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
+    return dense and weight.data_ptr() % _ALIGNMENT == 0
+
+
+def _same_order(weight: Tensor, other: Tensor) -> bool:
+    strides = zip(weight.shape, weight.stride(), other.stride(), strict=True)
+    return other.data_ptr() % _ALIGNMENT == 0 and all(one == two or size == 1 for size, one, two in strides)
+
+
+def _alike(weight: Tensor, state: Tensor) -> bool:
+    same = (state.shape, state.dtype, state.device) == (weight.shape, weight.dtype, weight.device)
+    return same and _same_order(weight, state)
+
+
+class GraphedAdam:
+    """The update of one graph: `launch` during the capture, `upload` after it, `advance` before a replay."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, kinds: dict[Tensor, torch.dtype]) -> None:
+        """`kinds` has the type of each gradient."""
+        from stepbench.fast.kernels import adam as kernel
+
+        self._kernel, self._optimizer = kernel, optimizer
+        groups = {w: number for number, group in enumerate(optimizer.param_groups) for w in group["params"]}
+        self._places = {weight: (position, groups[weight]) for position, weight in enumerate(kinds)}
+        for weight in kinds:
+            self._make_state(weight, groups[weight])
+        self._lines: list[list[int]] = []
+        self._blocks = 0
+
+        # Made before the capture, so that they lie outside the memory that graphs share.
+        like, blocks = next(iter(kinds)), sum(self._blocks_of(weight) for weight in kinds)
+        self._rows = like.new_zeros((len(kinds), 8), dtype=torch.int64)
+        self._owners = like.new_zeros(blocks, dtype=torch.int32)
+        self._groups = like.new_zeros((len(optimizer.param_groups), 8), dtype=torch.float64)
+        self._steps = like.new_zeros(len(kinds), dtype=torch.float32)
+        self._one = like.new_ones((), dtype=torch.float32)
+        for pair in {(weight.dtype, gradient) for weight, gradient in kinds.items()}:
+            kernel.launch(self._tables(self._one), range(1), *pair)  # compiles it; the lines are still empty
+
+    def _make_state(self, weight: Tensor, number: int) -> None:
+        """As torch does in a first step."""
+        state: dict[str, Tensor] = self._optimizer.state[weight]
+        if not state:
+            group = self._optimizer.param_groups[number]
+            device = weight.device if group["fused"] or group["capturable"] else "cpu"
+            state["step"] = torch.zeros((), dtype=torch.float32, device=device)
+            state.update({key: torch.zeros_like(weight) for key in _AVERAGES})
+
+    def _blocks_of(self, weight: Tensor) -> int:
+        return -(-weight.numel() // self._kernel.BLOCK)
+
+    def _tables(self, scale: Tensor) -> tuple[Tensor, ...]:
+        return self._rows, self._owners, self._groups, self._steps, scale
+
+    def launch(self, gradients: ByWeight, scale: Tensor | None = None) -> None:
+        by_kind: dict[tuple[torch.dtype, torch.dtype], ByWeight] = {}
+        for weight, gradient in gradients.items():
+            if not _same_order(weight, gradient):
+                gradient = torch.empty_like(weight, dtype=gradient.dtype).copy_(gradient)
+            by_kind.setdefault((weight.dtype, gradient.dtype), {})[weight] = gradient
+        tables = self._tables(self._one if scale is None else scale)
+        for kind, alike in by_kind.items():
+            first = self._blocks
+            for weight, gradient in alike.items():
+                tensors = (weight, gradient, *(self._optimizer.state[weight][key] for key in _AVERAGES))
+                addresses = [tensor.data_ptr() for tensor in tensors]
+                self._lines.append([*addresses, weight.numel(), self._blocks, *self._places[weight]])
+                self._blocks += self._blocks_of(weight)
+            if self._blocks > first:
+                self._kernel.launch(tables, range(first, self._blocks), *kind)
+        # If the backward pass still needs one of these weights, autograd now refuses.
+        torch.autograd.graph.increment_version(list(gradients))
+
+    def clip_and_launch(self, gradients: ByWeight, max_grad_norm: float | None) -> Tensor | None:
+        norm, factor = (None, None) if max_grad_norm is None else _clipping(gradients, max_grad_norm)
+        self.launch(gradients, factor)
+        return norm
+
+    def upload(self) -> None:
+        """The gradients' addresses are known only now, and nothing has run yet."""
+        lines = torch.tensor(self._lines, device="cpu")
+        self._rows.copy_(lines)
+        self._owners.copy_(torch.repeat_interleave((-(-lines[:, 4] // self._kernel.BLOCK)).int()))
+
+    def advance(self) -> None:
+        """Count a step, and send the hyperparameters as a scheduler may have left them."""
+        counters = [self._optimizer.state[weight]["step"] for weight in self._places]
+        torch._foreach_add_(counters, 1)
+        _send(torch.stack(counters), self._steps)
+        groups = self._optimizer.param_groups
+        _send(
+            torch.tensor(list(map(_hyperparameters, groups)), dtype=torch.float64, device="cpu"), self._groups
+        )
+        for number, group in enumerate(groups):
+            if isinstance(group["lr"], Tensor):
+                _send(group["lr"].detach().reshape(()), self._groups[number, 0])
+        torch.autograd.graph.increment_version(list(self._places))
+        vars(self._optimizer)["_opt_called"] = True  # or a scheduler warns that it ran first
+
+
+def _hyperparameters(group: dict[str, Any]) -> list[float]:
+    rate = 0.0 if isinstance(group["lr"], Tensor) else group["lr"]
+    logarithms = [math.log(beta) if beta else -math.inf for beta in group["betas"]]
+    decay = (0.0, group["weight_decay"]) if group["decoupled_weight_decay"] else (group["weight_decay"], 0.0)
+    return [rate, *group["betas"], *logarithms, group["eps"], *decay]
+
+
+def _send(source: Tensor, target: Tensor) -> None:
+    """Without waiting for the GPU."""
+    if target.is_cuda and not source.is_cuda:
+        source = source.to(target.dtype).pin_memory()
+    target.copy_(source, non_blocking=True)
+
+
+def _clipping(gradients: ByWeight, limit: float) -> tuple[Tensor, Tensor]:
+    """The norm, and the factor that `clip_grad_norm_` would apply."""
+    norms: list[Tensor] = []
+    for dtype in _TYPES:
+        if alike := [gradient for gradient in gradients.values() if gradient.dtype == dtype]:
+            norms += torch._foreach_norm(alike, 2, dtype=torch.float32)
+    norm = torch.linalg.vector_norm(torch.stack(norms))
+    return norm, (limit / (norm + 1e-6)).clamp(max=1.0)

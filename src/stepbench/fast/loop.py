@@ -1,0 +1,105 @@
+"""The body of a training loop: gradients, accumulation, and the update."""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepbench.fast import adam
+from stepbench.fast.engine import Engine
+from stepbench.fast.gradients import ByWeight
+from stepbench.fast.passes import Outcome
+from stepbench.fast.techniques import Techniques
+from stepbench.fast.update import Sums, hand_over, update, weights_of
+from stepbench.meters.clock import Mark, no_mark
+
+
+class Loop:
+    def __init__(
+        self,
+        model: nn.Module,
+        optimizer: torch.optim.Optimizer | None,
+        loss_fn: Callable[[Any, Any], Any],
+        device: torch.device,
+        *,
+        autocast: torch.dtype | None,
+        max_grad_norm: float | None,
+        scaler: torch.amp.GradScaler | None,
+        accumulate: int,
+        without: Iterable[str],
+    ) -> None:
+        self._optimizer, self._device, self._autocast = optimizer, device, autocast
+        self._max_grad_norm, self._accumulate = max_grad_norm, accumulate
+        self._scaler = scaler if scaler and scaler.is_enabled() else None
+        self.techniques = Techniques(without)
+        self._sums = Sums() if accumulate > 1 else None
+        self.engine = Engine(model, loss_fn, optimizer, max_grad_norm, self._sums, device, self.techniques)
+        if optimizer is None:
+            self.techniques.leave_out("update", "the step has no optimizer")
+        elif self._scaler or self._sums:
+            why = "a loss scaler" if self._scaler else "accumulation"
+            self.techniques.leave_out("update", f"with {why} the optimizer runs itself")
+        self._micro_batches = 0
+        self.scale_loss(1.0)
+
+    def scale_loss(self, scale: float) -> None:
+        self.engine.passes.loss_factor.fill_(scale / self._accumulate)
+
+    def __call__(self, batch: Any, mark: Mark = no_mark) -> Outcome:
+        """Without an optimizer, the outcome of every last micro-batch has the mean gradients."""
+        with self._surroundings():
+            if self._scaler:
+                factor = self.engine.passes.loss_factor
+                factor.copy_(self._scaler.scale(torch.full_like(factor, 1 / self._accumulate)))
+            outcome = self.engine.run(batch, mark)
+            with torch.no_grad():
+                gradients = self._for_the_optimizer(outcome.gradients)
+                outcome.gradients = {}
+                self._micro_batches += 1
+                last = self._micro_batches % self._accumulate == 0
+                if self._sums:
+                    self._sums.add(gradients)
+                    gradients = self._sums.take() if last else {}
+                    mark("graph" if outcome.replayed else "backward")
+            if self._optimizer is None:
+                outcome.gradients = gradients
+            elif last and not outcome.updated:
+                outcome.grad_norm = update(self._optimizer, gradients, self._max_grad_norm, self._scaler)
+                outcome.updated = True
+                mark("optimizer")
+        return outcome
+
+    @contextlib.contextmanager
+    def _surroundings(self) -> Iterator[None]:
+        """An autocast around the call holds for the forward pass alone."""
+        kind = self._device.type
+        around = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+        self.engine.passes.autocast = self._autocast or around
+        with torch.autocast(kind, enabled=False), torch.cuda.device(self._device if kind == "cuda" else -1):
+            yield
+
+    def _for_the_optimizer(self, gradients: ByWeight) -> ByWeight:
+        if self._optimizer and gradients:
+            stepped = set(weights_of(self._optimizer))
+            hand_over({weight: gradients.pop(weight) for weight in list(gradients) if weight not in stepped})
+        return gradients
+
+    def update_from(self, gradients: ByWeight) -> None:
+        """The update that a replay would make from these gradients."""
+        optimizer, gpu = self._optimizer, self.engine.gpu
+        assert optimizer
+        if not gpu or "update" in self.techniques.reasons() or adam.obstacle(optimizer, gradients):
+            update(optimizer, gradients, self._max_grad_norm, None)
+            return
+        graphed = adam.GraphedAdam(optimizer, {weight: found.dtype for weight, found in gradients.items()})
+
+        def work() -> Tensor | None:
+            return graphed.clip_and_launch(gradients, self._max_grad_norm)
+
+        replay, _ = gpu.capture(work)
+        graphed.upload()
+        graphed.advance()
+        replay()
+        gpu.release_memory()

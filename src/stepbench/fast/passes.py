@@ -1,0 +1,151 @@
+"""One forward and backward pass, with the techniques that act within it."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepbench.core.errors import UsageError
+from stepbench.fast.crossings import Crossings
+from stepbench.fast.cuda import Lane
+from stepbench.fast.gradients import ByWeight, Gradients
+from stepbench.fast.logits import Head, find_head, with_real_logits
+from stepbench.fast.patching import transformers_under_capture
+from stepbench.fast.regions import Regions, choose_regions
+from stepbench.fast.techniques import Techniques
+from stepbench.meters.clock import Mark, no_mark
+from stepbench.workloads.trees import map_tensors
+
+
+@dataclass
+class Outcome:
+    loss: Tensor
+    extras: Any
+    gradients: ByWeight
+    grad_norm: Tensor | None = None
+    updated: bool = False  # then `gradients` has only those of weights that the optimizer does not hold
+    replayed: bool = False
+    idle: dict[str, str | None] = field(default_factory=dict)  # techniques that had no effect, and why
+
+
+class Passes:
+    def __init__(
+        self,
+        model: nn.Module,
+        loss_fn: Callable[[Any, Any], Any],
+        weights: Callable[[], list[Tensor]],
+        device: torch.device,
+        techniques: Techniques,
+    ) -> None:
+        self.model, self.loss_fn, self.weights, self.device = model, loss_fn, weights, device
+        self._techniques = techniques
+        self._modules = choose_regions(model)
+        self._regions: dict[tuple[bool, bool], Regions] = {}
+        self._head = find_head(model, self._modules)
+        if self._head is None or "forward" in vars(self._head):
+            techniques.leave_out("head", "no plain linear layer outside the repeated blocks widens its input")
+        self.autocast: torch.dtype | None = None
+        self.shapes_vary = False
+        self.around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        # On the device, so that a graph follows a loss scaler.
+        self.loss_factor = torch.ones((), dtype=torch.float32, device=device)
+
+    def forward(self, batch: Any) -> tuple[Tensor, Any]:
+        # Without its cache, which could hand a capture the weights' casts from before it.
+        with torch.autocast(self.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
+            returned = self.loss_fn(self.model, map_tensors(lambda tensor: tensor, batch))
+        loss, extras = _split(returned)
+        return with_real_logits((loss, extras), "loss_fn's extra outputs")  # type: ignore[no-any-return]
+
+    def run(
+        self,
+        batch: Any,
+        gradients: Gradients | None = None,
+        crossings: Crossings | None = None,
+        mark: Mark = no_mark,
+    ) -> Outcome:
+        """`crossings` is for a rehearsal or a capture."""
+        gradients, techniques = gradients or Gradients(Lane()), self._techniques
+        weights = self.weights()
+        regions = self._current_regions()
+        head = None
+        if self._head and "head" in techniques:
+            head = Head(self._head, gradients if "overlap" in techniques else None)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_gradients_set_aside(weights))
+            stack.callback(gradients.join)
+            stack.enter_context(torch.enable_grad())
+            if crossings:
+                stack.enter_context(transformers_under_capture(drop_masks="masks" in techniques))
+                stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+            if regions:
+                outside = crossings.outside if crossings else contextlib.nullcontext
+                stack.enter_context(regions.compiled(gradients, outside, self.shapes_vary))
+            if head:
+                stack.enter_context(head.deferring())
+            with crossings.watching() if crossings else contextlib.nullcontext():
+                loss, extras = self.forward(batch)
+            extras = map_tensors(Tensor.detach, extras)
+            mark("forward")
+            gradients.in_backward = True
+            with self.around_backward():
+                (loss * self.loss_factor).backward()
+            outcome = Outcome(loss.detach(), extras, gradients.collect(weights))
+            mark("backward")
+        outcome.idle = self._idle(regions, head, gradients)
+        return outcome
+
+    def _current_regions(self) -> Regions | None:
+        if "compile" not in self._techniques:
+            return None
+        rewrites = ("merge" in self._techniques, "overlap" in self._techniques)
+        if rewrites not in self._regions:
+            self._regions[rewrites] = Regions(self.model, self._modules, *rewrites)
+        return self._regions[rewrites]
+
+    def _idle(
+        self, regions: Regions | None, head: Head | None, gradients: Gradients
+    ) -> dict[str, str | None]:
+        idle: dict[str, str | None] = dict.fromkeys(("compile", "merge", "head", "overlap"))
+        if regions:
+            self._techniques.details["compile"] = regions.describe()
+            if not regions.backend.graphs:
+                idle["compile"] = "torch.compile compiled nothing"
+            if not regions.backend.merged:
+                idle["merge"] = "no linear layers share an input and have their weights cast by autocast"
+        if head and not head.fused:
+            went = f"go to {head.needed_by}" if head.needed_by else "are not used"
+            idle["head"] = f"the logits {went}, and not to a cross-entropy that it knows"
+        if not gradients.products:
+            idle["overlap"] = "no trained linear layer lies in a compiled block or before the loss"
+        return idle
+
+
+def _split(returned: Any) -> tuple[Tensor, Any]:
+    loss: Any = returned
+    extras: Any = None
+    if isinstance(returned, Mapping) and "loss" in returned:
+        loss, extras = returned["loss"], {key: value for key, value in returned.items() if key != "loss"}
+    elif isinstance(returned, tuple) and returned:
+        loss, extras = returned[0], returned[1] if len(returned) == 2 else returned[1:]
+    if not isinstance(loss, Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
+        hint = " Does the batch have labels?" if loss is None else ""
+        raise UsageError(f"the loss must be a scalar tensor, and loss_fn gave {got}.{hint}")
+    return loss, extras
+
+
+@contextlib.contextmanager
+def _gradients_set_aside(weights: list[Tensor]) -> Iterator[None]:
+    earlier = [weight.grad for weight in weights]
+    for weight in weights:
+        weight.grad = None
+    try:
+        yield
+    finally:
+        for weight, gradient in zip(weights, earlier, strict=True):
+            weight.grad = gradient

@@ -1,0 +1,42 @@
+"""Undoing a pass: a rehearsal, or one that failed."""
+
+import random
+from collections.abc import Iterable
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stepbench.fast.state import State
+
+
+def host_random_state() -> object:
+    """Python's and NumPy's, in a form that can be compared."""
+    _, keys, position, *_ = np.random.get_state()
+    return random.getstate(), np.asarray(keys).tobytes(), position
+
+
+class Snapshot:
+    def __init__(self, tensors: Iterable[Tensor], device: torch.device, state: State | None) -> None:
+        self._device, self._state = device, state
+        self._values = {tensor: tensor.detach().clone() for tensor in tensors if not tensor.is_sparse}
+        self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
+        self._gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
+
+    def restore(self) -> None:
+        if self._state:
+            self._state.restore()
+        put_back(self._values)
+        random.setstate(self._python)
+        np.random.set_state(self._numpy)
+        torch.set_rng_state(self._cpu)
+        if self._gpu is not None:
+            torch.cuda.set_rng_state(self._gpu, self._device)
+
+
+def put_back(values: dict[Tensor, Tensor]) -> None:
+    for tensor, value in values.items():
+        if tensor.shape != value.shape:  # quantisation observers resize their buffers
+            tensor.data = value.clone()
+        elif not torch.equal(tensor, value):
+            tensor.data.copy_(value)

@@ -1,0 +1,49 @@
+"""One uncompiled forward pass that finds what a rehearsal must undo, and what a replay would miss."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from stepbench.fast.blame import caller
+from stepbench.fast.crossings import written
+
+aten = torch.ops.aten
+
+
+class Survey(TorchDispatchMode):
+    def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        plain = (one for one in tensors if type(one) in (Tensor, torch.nn.Parameter) and not one.is_sparse)
+        self._by_memory = {tensor.untyped_storage().data_ptr(): tensor for tensor in plain if tensor.numel()}
+        self._uniform: list[Tensor] = []
+        self.overwritten: dict[Tensor, Tensor] = {}  # with the values from before
+        self.host_draw: str | None = None  # where a number drawn on the CPU has an effect
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for target in written(func, args, kwargs):
+            owner = self._by_memory.get(target.untyped_storage().data_ptr())
+            if owner is not None and owner not in self.overwritten:
+                self.overwritten[owner] = owner.detach().clone()
+        result = func(*args, **kwargs)
+        if self._device.type != "cpu":
+            self._follow_draws(func, args, result)
+        return result
+
+    def _follow_draws(self, func: Any, args: Sequence[Any], result: Any) -> None:
+        """LayerDrop draws a number even when its rate is 0, and then no draw can change the outcome."""
+        drawn = (
+            torch.Tag.nondeterministic_seeded in func.tags and isinstance(result, Tensor) and result.is_cpu
+        )
+        uses_draw = any(leaf is draw for leaf in tree_leaves(args) for draw in self._uniform)
+        if (drawn and func is aten.rand.default) or (uses_draw and func is aten.detach.default):
+            self._uniform.append(result)
+        elif drawn or (uses_draw and not (func is aten.lt.Scalar and args[1] <= 0)):
+            self.host_draw = self.host_draw or caller()

@@ -1,0 +1,93 @@
+"""`stepbench.compile_step`: the fastest step for the caller's own model and optimizer."""
+
+import math
+from collections.abc import Callable, Collection
+from typing import Any
+
+import torch
+from torch import nn
+
+from stepbench.axes import AXES
+from stepbench.core.errors import UsageError
+from stepbench.fast.loop import Loop
+from stepbench.inprocess.arguments import (
+    checked,
+    device_of,
+    require_autocast_type,
+    require_keywords,
+    require_usable,
+)
+from stepbench.workloads.workload import model_loss
+
+
+class CompiledStep:
+    """Made by `compile_step`. Its tensors stay on the device, so nothing waits until they are read."""
+
+    def __init__(self, loop: Loop, default_loss: bool) -> None:
+        self._loop, self._default_loss, self._called = loop, default_loss, False
+        self.extras: Any = None
+        """What `loss_fn` returned beside the loss in the latest call, detached."""
+        self.grad_norm: torch.Tensor | None = None
+        """The norm before clipping in the latest update. It needs `max_grad_norm`, which may be infinite."""
+        self.updated: bool = False
+        """Whether the latest call was the last micro-batch of an update."""
+
+    def __call__(self, batch: Any) -> torch.Tensor:
+        """Train on one micro-batch, and return its loss."""
+        if self._default_loss:
+            require_keywords(batch)
+        if torch.is_inference_mode_enabled():
+            raise UsageError("a training step cannot run under torch.inference_mode().")
+        outcome = self._loop(batch)
+        self.extras, self.updated, self._called = outcome.extras, outcome.updated, True
+        if outcome.updated:
+            self.grad_norm = outcome.grad_norm
+        return outcome.loss
+
+    def explain(self) -> str:
+        """The techniques that the latest call used, and why it left out the others."""
+        return self._loop.techniques.explain(planned=not self._called)
+
+
+def compile_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    *,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    autocast: torch.dtype | None = None,
+    max_grad_norm: float | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    accumulate: int = 1,
+    without: Collection[str] = (),
+) -> CompiledStep:
+    """Return `step`, where `step(batch)` does forward, backward, clipping and the update, and gives the loss.
+
+    `loss_fn(model, batch)` gives a scalar, or a scalar and extra outputs; the default is
+    `model(**batch).loss`. With `accumulate=N`, every Nth call updates with the mean gradient. `without`
+    names techniques to leave out. The first call compiles.
+    """
+    model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    device = device_of(model)
+    require_usable(optimizer, model)
+    require_autocast_type(autocast)
+    if loss_fn is not None and not callable(loss_fn):
+        raise UsageError(
+            f"loss_fn must be a function of the model and the batch, not {type(loss_fn).__name__}."
+        )
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise UsageError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+    if max_grad_norm != math.inf:
+        limit = checked("max_grad_norm", AXES["clip"].parse, max_grad_norm)
+        max_grad_norm = None if limit == "off" else limit
+    loop = Loop(
+        model,
+        optimizer,
+        loss_fn or model_loss,
+        device,
+        autocast=autocast,
+        max_grad_norm=max_grad_norm,
+        scaler=scaler,
+        accumulate=checked("accumulate", AXES["accumulate"].parse, accumulate) or 1,
+        without=[without] if isinstance(without, str) else without,
+    )
+    return CompiledStep(loop, default_loss=loss_fn is None)

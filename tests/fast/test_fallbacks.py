@@ -1,0 +1,209 @@
+"""Where a technique cannot apply, the result is right and the step says why."""
+
+import random
+
+import pytest
+import torch
+import transformers
+from training import Pair, adamw, build, mlp, points, squares, text, used
+
+import stepbench
+from stepbench.fast import inductor
+from stepbench.fast.survey import Survey
+
+pytestmark = pytest.mark.usefixtures("quick_compiler")
+QUICK = ["compile"]
+SETTINGS = {"weight": 1.0}
+
+
+def reads_a_value(model, x):
+    loss = squares(model, x)
+    return loss / (1 + loss.item())
+
+
+def routes_by_value(model, x):
+    y = model(x)
+    return y.masked_select(y > 0).sum()
+
+
+@pytest.mark.parametrize(("loss_fn", "why"), [(reads_a_value, "reads a value"), (routes_by_value, "waits")])
+def test_a_step_that_cannot_be_captured_runs_and_leaves_the_gpu_usable(gpu, loss_fn, why):
+    pair = Pair(mlp(gpu), loss_fn=loss_fn).train(points(seed, gpu) for seed in range(3))
+    assert pair.used == {"compile"}
+    assert f"test_fallbacks.py:{loss_fn.__code__.co_firstlineno + 2} {why}" in pair.ours.explain()
+    assert torch.rand(3, device=gpu).sum() > 0
+    assert "graph" in Pair(mlp(gpu), without=QUICK, loss_fn=squares).train([points(0, gpu)] * 2).used
+
+
+def test_a_global_that_changes_takes_effect_and_in_the_end_rules_out_graphs(gpu, monkeypatch):
+    pair = Pair(mlp(gpu), without=QUICK, loss_fn=lambda model, x: SETTINGS["weight"] * squares(model, x))
+    graphed = []
+    for seed in range(8):
+        monkeypatch.setitem(SETTINGS, "weight", 1.0 + max(seed, 1))
+        pair(points(seed, gpu))
+        graphed.append("graph" in pair.used)
+    pair.assert_same_weights()
+    assert graphed == [True] * 6 + [False] * 2
+    assert "`SETTINGS.weight` keeps changing" in pair.ours.explain()
+
+
+def test_attributes_closures_and_modes_take_effect(gpu):
+    class Trainer:
+        power, unrelated = 2, 0
+
+        def loss(self, model, x):
+            return model(x).abs().pow(self.exponent()).mean() * factor
+
+        def exponent(self):
+            return self.power
+
+    trainer, factor = Trainer(), 1.0
+    pair = Pair(mlp(gpu, torch.nn.BatchNorm1d(10), torch.nn.LeakyReLU()), without=QUICK, loss_fn=trainer.loss)
+    for seed in range(12):
+        trainer.unrelated = seed
+        if seed == 2:
+            factor = 3.0
+        if seed == 4:
+            trainer.power = 3
+        for model in pair.models:
+            model[2].negative_slope = 0.5 if seed >= 6 else 0.01
+            model[1].train(seed < 8)
+        pair(points(seed, gpu))
+    pair.assert_same_weights()
+    assert "graph" in pair.used
+
+
+class Counting(torch.nn.Module):
+    def __init__(self, most):
+        super().__init__()
+        self.calls, self.most = 0, most
+
+    def forward(self, x):
+        self.calls = min(self.calls + 1, self.most)
+        return x * self.calls
+
+
+@pytest.mark.parametrize(("most", "graphed"), [(1, True), (100, False)])
+def test_python_state_that_the_forward_pass_changes(gpu, most, graphed):
+    pair = Pair(mlp(gpu, Counting(most)), without=QUICK, loss_fn=squares)
+    pair.train(points(seed, gpu) for seed in range(7))
+    assert pair.models[0][1].calls == min(most, 7)
+    assert ("graph" in pair.used) == graphed
+    assert graphed or "`model.1.calls` keeps changing" in pair.ours.explain()
+
+
+def test_pythons_random_numbers_are_drawn_once_a_call(gpu):
+    model = mlp(gpu)
+    step = stepbench.compile_step(
+        model, adamw(model), loss_fn=lambda m, x: squares(m, x) * 0 + random.random(), without=QUICK
+    )
+    random.seed(0)
+    expected = [random.random() for _ in range(3)]
+    random.seed(0)
+    assert [step(points(0, gpu)).item() for _ in range(3)] == pytest.approx(expected)
+    assert "random numbers with Python" in step.explain()
+
+
+@pytest.mark.parametrize(("rate", "matters"), [(0.0, False), (0.1, True)])
+def test_layerdrop_rules_out_graphs_unless_its_rate_is_zero(rate, matters):
+    model, batch = build("opt", "cpu", layerdrop=rate), text(0, "cpu")
+    with Survey([], torch.device("cuda")) as survey:
+        model(**batch)
+    assert ("modeling_opt.py" in (survey.host_draw or "")) == matters
+
+
+def test_a_batch_that_a_graph_cannot_take_costs_only_its_own_call(gpu):
+    pair = Pair(mlp(gpu), without=QUICK, loss_fn=lambda model, batch: squares(model, batch[0]))
+    pair((points(0, gpu), object()))
+    assert "the batch holds a object" in pair.ours.explain()
+    assert "graph" in pair.train([(points(1, gpu), "text")]).used
+
+
+def test_a_bad_batch_raises_the_plain_error_and_costs_nothing(gpu):
+    pair = Pair(mlp(gpu, torch.nn.BatchNorm1d(10)), loss_fn=squares)
+    pair(points(0, gpu))
+    before = pair.used
+    with pytest.raises(RuntimeError, match="shapes cannot be multiplied"):
+        pair.ours(points(0, gpu)[:, :4])
+    assert pair.train([points(1, gpu)]).used == before
+
+
+def test_a_compiler_failure_costs_only_compiling(gpu, monkeypatch):
+    def broken(module, examples):
+        raise RuntimeError("no C++ compiler")
+
+    monkeypatch.setattr(inductor, "compile_graph", broken)
+    pair = Pair(mlp(gpu, torch.nn.BatchNorm1d(10)), loss_fn=squares)
+    pair.may_fail = True
+    pair.train([points(0, gpu)] * 2)
+    assert pair.used == {"graph", "update"} and "no C++ compiler" in pair.ours.explain()
+
+
+def test_gradient_hooks_and_optimizer_hooks_run_once_a_step(gpu):
+    pair, calls = Pair(mlp(gpu), loss_fn=squares), []
+    for model in pair.models:
+        model[0].weight.register_hook(lambda gradient: -gradient)
+    pair.optimizers[0].register_step_post_hook(lambda *_: calls.append(1))
+    pair.train(points(seed, gpu) for seed in range(3))
+    assert len(calls) == 3 and "gradient hook" in pair.ours.explain()
+
+
+def test_a_loss_that_takes_gradients_itself(gpu):
+    def penalised(model, x):
+        loss = squares(model, x)
+        (gradient,) = torch.autograd.grad(loss, model[0].weight, create_graph=True, allow_unused=True)
+        return loss + (0 if gradient is None else gradient.square().sum())
+
+    assert "graph" in Pair(mlp(gpu), loss_fn=penalised).train([points(0, gpu)] * 2).used
+
+
+def test_a_cache_that_one_call_hands_to_the_next(gpu):
+    def in_two_halves(model, batch):
+        first = model(batch["input_ids"][:, :4], use_cache=True)
+        cache = getattr(first, "past_key_values", None) or first.cache
+        return model(batch["input_ids"][:, 4:], None, None, cache, labels=batch["labels"][:, 4:]).loss
+
+    Pair(build("llama", gpu, initializer_range=0.3), loss_fn=in_two_halves).train([text(0, gpu)] * 2)
+
+
+def test_nothing_stays_patched(gpu):
+    modules = (transformers.masking_utils, transformers.utils.import_utils)
+    before = [
+        vars(module).get(name) for module in modules for name in ("is_tracing", "is_cuda_stream_capturing")
+    ]
+    limit = torch._dynamo.config.recompile_limit
+    pair = Pair(build("llama", gpu), without=QUICK)
+    with pytest.raises(stepbench.UsageError, match="Does the batch have labels"):
+        pair.ours({"input_ids": text(0, gpu)["input_ids"]})
+    pair(text(0, gpu))
+    after = [
+        vars(module).get(name) for module in modules for name in ("is_tracing", "is_cuda_stream_capturing")
+    ]
+    assert (after, torch._dynamo.config.recompile_limit) == (before, limit)
+    assert not torch._C._only_lift_cpu_tensors() and not torch._C._len_torch_dispatch_stack()
+
+
+def test_on_a_cpu_blocks_are_compiled_and_the_rest_says_why_not():
+    pair = Pair(build("llama", "cpu"), accumulate=2, max_grad_norm=0.1)
+    assert "to be tried" in pair.ours.explain() and not used(pair.ours)
+    pair.train(text(seed, "cpu", padded=seed % 2) for seed in range(4))
+    assert pair.used == {"compile"} and "graph    left out: it needs an NVIDIA GPU." in pair.ours.explain()
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"without": ["grpah"]}, "Did you mean 'graph'"),
+        ({"accumulate": 0}, "accumulate"),
+        ({"max_grad_norm": -1}, "max_grad_norm"),
+        ({"autocast": "bf16"}, "autocast must be"),
+        ({"scaler": True}, "GradScaler"),
+        ({"loss_fn": "mse"}, "loss_fn must be"),
+        ({}, "this batch is not a dict"),
+        ({"loss_fn": lambda model, x: model(x)}, r"gave shape \(5, 3\)"),
+    ],
+)
+def test_bad_arguments_are_named(options, message):
+    model = mlp("cpu")
+    with pytest.raises(stepbench.UsageError, match=message):
+        stepbench.compile_step(model, adamw(model), **{"without": QUICK, **options})(points(0, "cpu"))

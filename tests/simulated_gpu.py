@@ -1,0 +1,135 @@
+"""CUDA graphs and streams on a CPU, with the properties that make them easy to get wrong.
+
+A capture runs Python once and changes no tensor. A replay repeats the same operators, with the same
+numbers, on the same memory. The second stream does its work as late as it may. Triton's interpreter runs
+the kernels.
+"""
+
+import contextlib
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._pytree import tree_leaves
+
+from stepbench.fast import cuda
+from stepbench.fast.kernels import adam, cross_entropy
+
+aten = torch.ops.aten
+WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2)
+LAUNCHERS = ((adam, "launch"), (cross_entropy, "forward"), (cross_entropy, "backward"))
+
+
+def tensors(tree):
+    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor) and not leaf.is_meta]
+
+
+def memory(tensor):
+    return torch.empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+
+
+def alias(tensor):
+    """Of its own, so that autograd can still tell who holds the tensor."""
+    layout = (tensor.storage_offset(), tensor.shape, tensor.stride())
+    return torch.empty(0, dtype=tensor.dtype).set_(tensor.untyped_storage(), *layout)
+
+
+def aliased(tree):
+    def change(leaf):
+        return alias(leaf) if tensors(leaf) else leaf
+
+    return torch.utils._pytree.tree_map(change, tree)
+
+
+def as_driver(function):
+    """So that an error is traced to its caller, as one from C++ is."""
+    function.__code__ = function.__code__.replace(co_filename="<simulated CUDA>")
+    return function
+
+
+class Recording(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls, self.before, self.seen = [], [], set()
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    @as_driver
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if func.overloadpacket in WAITING:
+            raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+        for tensor in tensors((args, kwargs)):
+            if tensor.untyped_storage().data_ptr() not in self.seen:
+                self.seen.add(tensor.untyped_storage().data_ptr())
+                self.before.append((memory(tensor), memory(tensor).clone()))
+        arguments = aliased((args, kwargs))
+        result = func(*args, **kwargs)
+        inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors((args, kwargs))}
+        new = [tensor for tensor in tensors(result) if tensor.untyped_storage().data_ptr() not in inputs]
+        self.seen.update(tensor.untyped_storage().data_ptr() for tensor in new)
+        if (new or func._schema.is_mutable or not tree_leaves(result)) and "empty" not in func.__name__:
+            self.calls.append((func, *arguments, aliased(result) if new else None))
+        return result
+
+    def launcher(self, real):
+        def record(*args):
+            with _disable_current_modes():
+                self.calls.append((real, aliased(args), {}, None))
+
+        return record
+
+
+class LateLane(cuda.Lane):
+    def __init__(self):
+        self.waiting = []
+
+    def run(self, work):
+        self.waiting.append(work)
+        if len(self.waiting) > 2:
+            self.waiting.pop(0)()
+
+    def join(self):
+        with torch.no_grad():
+            while self.waiting:
+                self.waiting.pop(0)()
+
+
+class SimulatedGpu:
+    has_triton = True
+    lane = LateLane
+    own_stream = contextlib.nullcontext
+
+    def __init__(self, device):
+        pass
+
+    def release_memory(self):
+        pass
+
+    def borrow(self, tensor):
+        return tensor
+
+    def capture(self, work):
+        recording, real = Recording(), [getattr(*place) for place in LAUNCHERS]
+        try:
+            for place, launcher in zip(LAUNCHERS, real, strict=True):
+                setattr(*place, recording.launcher(launcher))
+            with torch.random.fork_rng([]), recording:
+                result = work()
+        finally:
+            for place, launcher in zip(LAUNCHERS, real, strict=True):
+                setattr(*place, launcher)
+            for storage, content in recording.before:
+                storage.copy_(content)
+
+        @torch.no_grad()
+        def replay():
+            for func, args, kwargs, outputs in recording.calls:
+                found = func(*args, **kwargs)
+                for output, value in zip(
+                    tensors(outputs), tensors(found) if outputs is not None else (), strict=True
+                ):
+                    memory(output).copy_(memory(value))
+
+        return replay, result
