@@ -1,0 +1,135 @@
+"""One way to train one workload, in a process of its own that does as whole_step.py asks."""
+
+import collections
+import contextlib
+import gc
+import os
+import tempfile
+import time
+import traceback
+
+import torch
+
+import stepbench
+from stepbench.meters import compiler
+from stepbench.meters.bandwidth import copy_gb_per_s
+from stepbench.meters.clock import latency_ms
+from stepbench.meters.flops import FlopCounter
+from stepbench.worker.assemble import assemble
+
+OURS, LIGER = "compile_step", "Liger"
+BASELINES = ("default", "reduce-overhead")
+WARMUP, TIMED_MS = 3, 300
+
+
+class Contender:
+    def __init__(self, way, planned, settings, device):
+        self.way, self.device = way, torch.device(device)
+        self.parts = assemble(planned.model, planned.variant, settings, self.device).step
+        self.runner = torch.compile(self.parts.model, mode=way) if way in BASELINES else self.parts.model
+        if way == LIGER:
+            from liger_kernel.transformers import apply_liger_kernel_to_llama
+
+            model = self.parts.model
+            apply_liger_kernel_to_llama(model=getattr(model, "get_base_model", lambda: model)())
+
+    def plain_step(self, clip):
+        parts = self.parts
+
+        def step(batch):
+            torch.compiler.cudagraph_mark_step_begin()
+            with torch.autocast(self.device.type, parts.autocast, parts.autocast is not None):
+                loss = parts.loss_fn(self.runner, batch)
+            loss.backward()
+            if clip:
+                torch.nn.utils.clip_grad_norm_(parts.trainable, clip)
+            parts.optimizer.step()
+            parts.optimizer.zero_grad()
+            return loss.detach()
+
+        return step
+
+    def prepare(self, clip, without):
+        """The seconds until the step is at its full speed."""
+        parts, self.step = self.parts, None
+        gc.collect()
+        start = time.perf_counter()
+        if self.way == OURS:
+            options = {"loss_fn": parts.loss_fn, "autocast": parts.autocast, "max_grad_norm": clip}
+            self.step = stepbench.compile_step(parts.model, parts.optimizer, without=without, **options)
+        else:
+            self.step = self.plain_step(clip)
+        self.train(WARMUP)
+        ready_s = time.perf_counter() - start
+        torch.cuda.empty_cache()  # what only warming up needed counts against nobody
+        return ready_s
+
+    def train(self, count):
+        def steps():
+            for _ in range(count):
+                self.loss = self.step(self.parts.batch)
+
+        return latency_ms(steps, self.device) / count
+
+    def step_ms(self):
+        return self.train(max(5, round(TIMED_MS / self.train(2))))
+
+    def facts(self):
+        if not self.loss.isfinite():
+            raise ValueError("the loss is not finite")
+        lines = self.step.explain().splitlines() if self.way == OURS else []
+        return torch.cuda.memory_reserved(), [line for line in lines if "left out" in line]
+
+    def kernels(self):
+        """Milliseconds and launches in one step, by name."""
+        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as run:
+            self.train(1)
+        found = collections.defaultdict(lambda: [0.0, 0])
+        for event in run.events():
+            if event.device_type.name == "CUDA":
+                found[event.name][0] += event.device_time / 1000
+                found[event.name][1] += 1
+        return sorted(((*figures, name) for name, figures in found.items()), reverse=True)
+
+    def floor_ms(self):
+        """The products at the rate of a large one, and AdamW's traffic at the rate of a copy.
+
+        Attention counts half, as it would if all of it were causal. It ends the process's training.
+        """
+        parts, self.step = self.parts, None
+        traffic = 7 * sum(weight.nbytes for weight in parts.trainable)
+        parts.optimizer.state.clear()
+        gc.collect()
+        with HalfAttention() as counter:
+            parts.backward(parts.forward())
+        parts.clear_gradients()
+        size = 8192 if self.device.type == "cuda" else 256
+        matrix = torch.randn(size, size, dtype=torch.bfloat16, device=self.device)
+        fastest_ms = min(
+            latency_ms(lambda: [matrix @ matrix for _ in range(5)], self.device) for _ in range(4)
+        )
+        return counter.flops / (5 * 2 * size**3) * fastest_ms + traffic / copy_gb_per_s(self.device) / 1e6
+
+
+class HalfAttention(FlopCounter):
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        before = self.flops
+        result = super().__torch_dispatch__(func, types, args, kwargs)
+        if func.__name__.startswith("_scaled_dot_product"):
+            self.flops = (before + self.flops) // 2
+        return result
+
+
+def serve(pipe, *arguments):
+    with tempfile.TemporaryDirectory() as cache, contextlib.suppress(EOFError):
+        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=f"{cache}/triton")
+        compiler.compile_without_helpers()
+        contender = None
+        while True:
+            name, *values = pipe.recv()
+            try:
+                contender = contender or Contender(*arguments)
+                pipe.send(getattr(contender, name)(*values))
+            except Exception:
+                traceback.print_exc()
+                return

@@ -1,0 +1,210 @@
+"""`compile_step` against torch.compile with fused AdamW, and against Liger Kernel, on an H100.
+
+python benchmarks/whole_step.py [--techniques] [--kernels N] [--rounds N] [WORKLOAD...]
+
+Each way of training has a process of its own, cold caches and one compile thread. As many as fit on the
+GPU compile at once, and are then timed in turn. The Llama rows need `pip install liger-kernel`.
+"""
+
+import argparse
+import collections
+import multiprocessing
+import os
+import statistics
+import sys
+from typing import NamedTuple
+
+from common import Bench
+from contender import BASELINES, LIGER, OURS, serve
+
+from stepbench.fast.techniques import TECHNIQUES
+from stepbench.study import grid
+from stepbench.study.request import make_request
+from stepbench.study.survey import survey
+
+
+class Workload(NamedTuple):
+    model: str
+    options: dict
+    gb: int  # room for one process
+    headline: bool = False
+    llama: bool = False
+
+
+LORA = {"batch": 4, "seq": 512, "precision": "bf16-true", "train": "lora:16:q_proj+v_proj", "padding": 0.3}
+WORKLOADS = {
+    "gpt2-short": Workload("gpt2", {"batch": 4, "seq": 256}, 5, True),
+    "bert": Workload("bert-base", {"batch": 16, "seq": 128}, 5, True),
+    "smollm2": Workload("smollm2-135m", {"batch": 4, "seq": 512}, 8, True, True),
+    "gpt2-long": Workload("gpt2", {"batch": 8, "seq": 1024}, 12, True),
+    "t5": Workload("t5-small", {"batch": 16, "seq": 256}, 10),
+    "vit": Workload("timm:vit_base_patch16_224", {"batch": 64}, 10),
+    "resnet": Workload("resnet50", {"batch": 64}, 8),
+    "lora": Workload("tinyllama", LORA, 12, llama=True),
+    "7b": Workload("llama-2-7b", {"batch": 4, "seq": 500, "precision": "bf16-true"}, 72, True, True),
+}
+ROOM_GB, CLIP = 72, 1.0
+MEAN_GAIN, HEADLINE_GAIN, READY_SHARE = 1.4, 1.1, 0.5
+
+
+class Remote:
+    """A contender's process, and its figures. One that has failed answers None."""
+
+    def __init__(self, name, way, *arguments):
+        self.name, self.way, self.arguments = name, way, arguments
+        self.ms, self.kernels = collections.defaultdict(list), []
+        self.ready_s = self.reserved = self.floor_ms = None
+        self.left_out, self.failed = [], False
+
+    def start(self, context):
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, self.way, *self.arguments))
+        self.process.start()
+        theirs.close()
+
+    def send(self, *request):
+        if not self.failed:
+            self.pipe.send(request)
+
+    def receive(self):
+        try:
+            return None if self.failed else self.pipe.recv()
+        except EOFError:
+            self.failed = True
+
+    def ask(self, *request):
+        self.send(*request)
+        return self.receive()
+
+    def median(self, setting):
+        return statistics.median(self.ms[setting])
+
+
+def waves(remotes):
+    """A workload's ways stay together where they fit."""
+    wave = []
+    for name in dict.fromkeys(remote.name for remote in remotes):
+        ways = [remote for remote in remotes if remote.name == name]
+        for group in [ways] if len(ways) * WORKLOADS[name].gb <= ROOM_GB else [[one] for one in ways]:
+            if wave and sum(WORKLOADS[one.name].gb for one in wave + group) > ROOM_GB:
+                yield wave
+                wave = []
+            wave += group
+    yield wave
+
+
+def measure(remotes, setting, rounds, clip=None, without=()):
+    for remote in remotes:
+        remote.send("prepare", clip, without)
+    for remote in remotes:
+        ready_s = remote.receive()
+        remote.ready_s = remote.ready_s or ready_s
+    for turn in range(rounds):
+        for remote in remotes[:: -1 if turn % 2 else 1]:
+            remote.ms[setting].append(remote.ask("step_ms"))
+
+
+def run_wave(wave, context, args):
+    ours = [remote for remote in wave if remote.way == OURS]
+    for remote in wave:
+        remote.start(context)
+    measure(wave, "plain", args.rounds)
+    for remote in wave:
+        remote.reserved, remote.left_out = remote.ask("facts") or (None, [])
+        remote.kernels = (args.kernels and remote.ask("kernels")) or []
+    measure(wave, "clipped", args.rounds, clip=CLIP)
+    for technique in TECHNIQUES if args.techniques else ():
+        measure(ours, technique, args.rounds, without=[technique])
+    for remote in ours:
+        remote.floor_ms = remote.ask("floor_ms")
+    for remote in wave:
+        remote.pipe.close()
+        remote.process.join()
+        print(remote.name, remote.way, "failed" if remote.failed else dict(remote.ms), file=sys.stderr)
+
+
+def table(header, rows):
+    print("\n| " + " | ".join(header) + " |\n" + "|---" * len(header) + "|")
+    for row in rows:
+        print("| " + " | ".join(row) + " |")
+
+
+def report(by_workload, args):
+    """Returns the targets that were missed."""
+    missed, times, costs, gains = [], [], [], []
+    for name, ways in by_workload.items():
+        ours, headline = ways[OURS], WORKLOADS[name].headline
+        best = min((ways[mode] for mode in BASELINES), key=lambda remote: remote.median("plain"))
+        gain, clipped_gain = (
+            min(ways[mode].median(setting) for mode in BASELINES) / ours.median(setting)
+            for setting in ("plain", "clipped")
+        )
+        cells = [
+            f"{ways[way].median('plain'):.2f} / {ways[way].median('clipped'):.2f}" if way in ways else ""
+            for way in (*BASELINES, LIGER, OURS)
+        ]
+        distance = f"{ours.median('plain') / ours.floor_ms:.2f}×"
+        times.append([name, *cells, f"{gain:.2f}× / {clipped_gain:.2f}×", f"{ours.floor_ms:.1f}", distance])
+        memory = [f"{one.reserved / 1e9:.2f}" for one in (best, ours)]
+        costs.append([name, best.way, f"{best.ready_s:.0f}", f"{ours.ready_s:.0f}", *memory])
+        gains += [gain] * headline
+        missed += [f"{name}: speed"] * (gain < (HEADLINE_GAIN if headline else 1))
+        missed += [f"{name}: time until ready"] * (headline and ours.ready_s > READY_SHARE * best.ready_s)
+        missed += [f"{name}: memory"] * (headline and ours.reserved > best.reserved)
+    print("Milliseconds a step, without / with clipping.")
+    table(["workload", *BASELINES, LIGER, OURS, "gain", "floor", "over the floor"], times)
+    table(["workload", "baseline", "its seconds until ready", "ours", "its reserved GB", "ours"], costs)
+    if gains:
+        mean = statistics.geometric_mean(gains)
+        print(f"\nGeometric mean of {len(gains)} headline workloads: {mean:.2f}×")
+        missed += ["the geometric mean"] * (mean < MEAN_GAIN)
+    if args.techniques:
+        slowdowns = [
+            [name, *(f"{ways[OURS].median(one) / ways[OURS].median('plain'):.2f}×" for one in TECHNIQUES)]
+            for name, ways in by_workload.items()
+        ]
+        table(["time without", *TECHNIQUES], slowdowns)
+    return missed
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", help=", ".join(WORKLOADS))
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--techniques", action="store_true", help="also leave out each technique in turn")
+    parser.add_argument("--kernels", type=int, default=0, help="list so many of each step's slowest kernels")
+    args, remotes = parser.parse_args(), []
+    if unknown := set(args.workloads) - set(WORKLOADS):
+        parser.error(f"unknown workload {unknown.pop()}. Choose from {', '.join(WORKLOADS)}.")
+    with Bench() as bench:
+        for name in args.workloads or WORKLOADS:
+            request = make_request([WORKLOADS[name].model], WORKLOADS[name].options)
+            facts, models = survey(request, bench)
+            arguments = (grid.plan(request, facts, models)[0], request.settings, facts.device)
+            ways = [OURS, *BASELINES, *[LIGER] * WORKLOADS[name].llama]
+            remotes += [Remote(name, way, *arguments) for way in ways]
+
+    os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # CUDA does not survive a fork
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["__main__", "transformers.modeling_utils", "torch._inductor.compile_fx"])
+    for wave in waves(remotes):
+        run_wave(wave, context, args)
+
+    by_workload = collections.defaultdict(dict)
+    for remote in remotes:
+        if not remote.failed:
+            by_workload[remote.name][remote.way] = remote
+        for line in remote.left_out:
+            print(f"{remote.name}: {line}")
+        for ms, launches, kernel in remote.kernels[: args.kernels]:
+            print(f"{remote.name} {remote.way}: {ms:7.3f} ms {launches:4} × {kernel[:110]}")
+    missed = [f"{remote.name}: {remote.way} failed" for remote in remotes if remote.failed]
+    missed += report(
+        {name: ways for name, ways in by_workload.items() if {OURS, *BASELINES} <= set(ways)}, args
+    )
+    print("".join(f"\nMISSED {target}" for target in missed))
+    return bool(missed)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
