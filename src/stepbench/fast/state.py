@@ -28,6 +28,11 @@ _MODULE_TABLES = (
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 _ABSENT = object()
 _SIMPLE = (bool, int, float, str)
+_OF_EVERY_TENSOR: tuple[Callable[[Tensor], object], ...] = (
+    Tensor.data_ptr,
+    operator.attrgetter("requires_grad"),
+    lambda tensor: not tensor._backward_hooks and not tensor._post_accumulate_grad_hooks,
+)
 
 
 class _Some:
@@ -112,25 +117,25 @@ class State:
         self._views = [place.live for place in self._places]
         self._values = list(itertools.chain.from_iterable(self._views))
         self.tensors = list(self._tensors)
-        self._marks = list(map(self._mark, self.tensors))
-
-    def _mark(self, tensor: Tensor) -> tuple[object, ...]:
-        if tensor.layout != torch.strided or tensor.is_inference():
-            return ()
+        plain = [one for one in self.tensors if one.layout == torch.strided and not one.is_inference()]
         # A kernel gets the value of a CPU tensor, where it gets the address of a GPU's.
-        version = tensor._version if tensor.is_cpu and tensor.device != self._device else 0
-        return tensor.data_ptr(), tensor.requires_grad, version, not tensor._backward_hooks
+        by_value = [one for one in plain if one.is_cpu and one.device != device]
+        readings = [(read, plain) for read in _OF_EVERY_TENSOR]
+        readings.append((operator.attrgetter("_version"), by_value))
+        self._readings = [(read, tensors, list(map(read, tensors))) for read, tensors in readings]
 
     def change(self) -> str | None:
-        """The name of something that is no longer as it was found."""
-        now = list(itertools.chain.from_iterable(self._views))
-        if len(now) != len(self._values) or not all(map(operator.is_, now, self._values)):
-            if found := next(filter(None, (place.change() for place in self._places)), None):
-                return found
-            self._values = now
-        for tensor, mark in zip(self.tensors, self._marks, strict=True):
-            if self._mark(tensor) != mark:
-                return self._tensors[tensor]
+        """The name of something that is no longer as it was found.
+
+        Every call of the step asks, about 10,000 values, so Python code sees only those that are new objects.
+        """
+        old, new = self._values, list(itertools.chain.from_iterable(self._views))
+        replaced = itertools.compress(itertools.count(), map(operator.is_not, old, new))
+        if len(new) != len(old) or not all(_same(old[at], new[at]) for at in replaced):
+            return next(filter(None, (place.change() for place in self._places)), None)
+        for read, tensors, before in self._readings:
+            if (now := list(map(read, tensors))) != before:
+                return self._tensors[next(itertools.compress(tensors, map(operator.ne, before, now)))]
         return None
 
     def restore(self) -> None:
