@@ -12,11 +12,16 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from stepbench.fast import cuda
-from stepbench.fast.kernels import adam, cross_entropy
+from stepbench.fast.kernels import adam, column_sums, cross_entropy
 
 aten = torch.ops.aten
 WAITING = (aten._local_scalar_dense, aten.nonzero, aten.equal, aten.masked_select, aten._unique2)
-LAUNCHERS = ((adam, "launch"), (cross_entropy, "forward"), (cross_entropy, "backward"))
+LAUNCHERS = (
+    (adam, "launch"),
+    (column_sums, "launch"),
+    (cross_entropy, "forward"),
+    (cross_entropy, "backward"),
+)
 
 
 def tensors(tree):

@@ -8,7 +8,7 @@ import transformers
 from training import Pair, adamw, build, mlp, points, squares, text, used
 
 import stepbench
-from stepbench.fast import inductor
+from stepbench.fast import inductor, state
 from stepbench.fast.survey import Survey
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -29,7 +29,7 @@ def routes_by_value(model, x):
 @pytest.mark.parametrize(("loss_fn", "why"), [(reads_a_value, "reads a value"), (routes_by_value, "waits")])
 def test_a_step_that_cannot_be_captured_runs_and_leaves_the_gpu_usable(gpu, loss_fn, why):
     pair = Pair(mlp(gpu), loss_fn=loss_fn).train(points(seed, gpu) for seed in range(3))
-    assert pair.used == {"compile"}
+    assert pair.used == {"compile", "direct"}
     assert f"test_fallbacks.py:{loss_fn.__code__.co_firstlineno + 2} {why}" in pair.ours.explain()
     assert torch.rand(3, device=gpu).sum() > 0
     assert "graph" in Pair(mlp(gpu), without=QUICK, loss_fn=squares).train([points(0, gpu)] * 2).used
@@ -71,6 +71,12 @@ def test_attributes_closures_and_modes_take_effect(gpu):
         pair(points(seed, gpu))
     pair.assert_same_weights()
     assert "graph" in pair.used
+
+
+def test_a_call_that_finds_nothing_changed_does_not_walk_the_model(gpu, monkeypatch):
+    pair = Pair(mlp(gpu), without=QUICK, loss_fn=squares).train([points(0, gpu)])
+    monkeypatch.delattr(state._Place, "change")  # it would take longer than a small model's whole step
+    assert "graph" in pair.train([points(1, gpu)]).used
 
 
 class Counting(torch.nn.Module):

@@ -12,7 +12,7 @@ from training import Pair, adamw, build, mlp, points, squares, text, used
 import stepbench
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
-IN_FP32 = {"graph", "masks", "compile", "head", "overlap", "update"}
+IN_FP32 = {"graph", "masks", "compile", "head", "direct", "overlap", "update"}
 QUICK = ["compile"]
 
 

@@ -37,7 +37,7 @@ def rehearse(gpu: Cuda, passes: Passes, batch: Any) -> Rehearsal:
     with gpu.own_stream():
         copy = move(batch, passes.device)
         recorder = Recorder(passes.device, [*tensors_in(copy), *passes.model.buffers()])
-        gradients = Gradients(gpu.lane(), any_dtype=True)
+        gradients = Gradients(passes.lane(gpu), any_dtype=True)
         found = passes.run(copy, gradients, recorder).gradients
     obstacle = recorder.obstacle
     if host_random_state() != drawn:
@@ -84,7 +84,9 @@ class Captured:
             early = EarlyUpdate(rehearsal.from_one_product & update.weights, update.optimizer.launch)
         player = Player(self._device, rehearsal.answers, rehearsal.uploads)
         with torch.compiler.set_stance("fail_on_recompile"):
-            outcome = passes.run(batch, Gradients(self._gpu.lane(), update is not None, early), player, mark)
+            outcome = passes.run(
+                batch, Gradients(passes.lane(self._gpu), update is not None, early), player, mark
+            )
         player.require_all_used()
         if update:
             rest: ByWeight = {

@@ -28,6 +28,8 @@ def linear_cross_entropy(
     """The loss of each row, in fp32. `gradients` takes over the layer's own."""
     fitting = ((targets >= 0) & (targets < options.classes)) | (targets == options.ignore_index)
     torch._assert_async(fitting.all(), "a target of cross_entropy is out of range")
+    if not all(isinstance(part, torch.nn.Parameter | None) for part in (layer.weight, layer.bias)):
+        gradients = None  # pruning, for one, computes the weight from another
     inputs = (hidden.to(options.dtype), layer.weight, layer.bias, targets.contiguous())
     with torch.autocast(hidden.device.type, enabled=False):
         return _LinearCrossEntropy.apply(*inputs, options, gradients)  # type: ignore[no-any-return]

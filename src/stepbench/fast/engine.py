@@ -48,13 +48,13 @@ class Engine:
 
     def _leave_out_for_machine(self) -> None:
         if self.gpu is None:
-            for name in ("graph", "masks", "head", "overlap", "update"):
+            for name in ("graph", "masks", "head", "direct", "overlap", "update"):
                 self._techniques.leave_out(name, "it needs an NVIDIA GPU")
         elif not self.gpu.has_triton:
             for name in ("compile", "head", "update"):
                 self._techniques.leave_out(name, "it needs Triton")
         if "graph" not in self._techniques:
-            self._techniques.leave_out("overlap", "it needs `graph`")
+            self._techniques.leave_out("direct", "it pays only within a graph")
         if not transformers_models(self._model):
             self._techniques.leave_out("masks", "only transformers builds masks of its own accord")
 
@@ -125,11 +125,11 @@ class Engine:
     def _respect_hooks(self) -> None:
         weights = self.weights()
         if torch.distributed.is_available() and torch.distributed.is_initialized():
-            names, why = ("graph", "head", "overlap"), "gradients may be shared between processes"
+            names, why = ("graph", "head", "direct"), "gradients may be shared between processes"
         elif any(type(weight) not in (Tensor, nn.Parameter) for weight in weights):
-            names, why = ("graph", "head", "overlap"), "a weight is a tensor subclass"
+            names, why = ("graph", "head", "direct"), "a weight is a tensor subclass"
         elif any(weight._backward_hooks or weight._post_accumulate_grad_hooks for weight in weights):
-            names, why = ("graph", "overlap"), "a weight has a gradient hook"  # type: ignore[assignment]
+            names, why = ("graph", "direct"), "a weight has a gradient hook"  # type: ignore[assignment]
         else:
             return
         for name in names:

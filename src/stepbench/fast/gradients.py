@@ -1,4 +1,4 @@
-"""The gradients of one pass: autograd's, and those of linear layers that are computed beside it."""
+"""The gradients of one pass: autograd's, and those of linear layers and embeddings, which bypass it."""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from torch import Tensor
 
 from stepbench.core.errors import UnsupportedError
 from stepbench.fast.cuda import Lane
+from stepbench.fast.products import multiply, sum_columns
 
 ByWeight = dict[Tensor, Tensor]
 
@@ -34,17 +35,25 @@ class Gradients:
         """With `any_dtype`, gradients need not have their weights' type."""
         self._lane, self._any_dtype, self._early = lane, any_dtype, early
         self._parts: dict[Tensor, list[Tensor]] = {}
+        self._rows: dict[Tensor, list[tuple[Tensor, Tensor]]] = {}
         self._updated: set[Tensor] = set()
+        self.looked_up: set[Tensor] = set()
         self.in_backward = False
         self.products = 0
         self.from_one_product: set[Tensor] = set()
 
     def add(self, products: Sequence[Product]) -> None:
-        if not self.in_backward:
-            raise UnsupportedError("the loss function takes gradients itself")
+        self._require_backward()
         self.products += len(products)
         # Memory is taken on the main stream, where the activations are being given back.
-        jobs = [job for product in products for job in self._plan(product)]
+        matrices, vectors = [], []
+        for product in products:
+            x, dy = (side.reshape(-1, side.shape[-1]) for side in (product.input, product.output_gradient))
+            if product.weights:
+                left, right = (x.T, dy) if product.input_major else (dy.T, x)
+                matrices.append((left, right, self._new(product.weights, dy, (len(left), right.shape[1]))))
+            if product.biases:
+                vectors.append((dy, self._new(product.biases, dy, (dy.shape[1],))))
         ready = {
             weight: self._parts.pop(weight)[0]
             for product in products
@@ -56,31 +65,25 @@ class Gradients:
         apply = self._early.apply if self._early else None
 
         def work() -> None:
-            for job in jobs:
-                job()
+            sum_columns(vectors)
+            for left, right, matrix in matrices:
+                multiply(left, right, matrix)
             if apply and ready:
                 apply(ready)
 
         self._lane.run(work)
 
-    def _plan(self, product: Product) -> Iterable[Callable[[], object]]:
-        x, dy = (side.reshape(-1, side.shape[-1]) for side in (product.input, product.output_gradient))
-        if product.weights:
-            left, right = (x.T, dy) if product.input_major else (dy.T, x)
-            matrix = self._new(product.weights, dy, (len(left), right.shape[1]))
-            if matrix.dtype == dy.dtype:
-                yield lambda: torch.mm(left, right, out=matrix)
-            else:
-                yield lambda: matrix.copy_(left @ right)
-        if product.biases:
-            vector = self._new(product.biases, dy, (dy.shape[1],))
-            if vector.dtype == dy.dtype:
-                yield lambda: torch.sum(dy, 0, out=vector)
-            else:
-                yield lambda: vector.copy_(dy.sum(0))
+    def add_rows(self, table: Tensor, ids: Tensor, rows: Tensor) -> None:
+        self._require_backward()
+        self._rows.setdefault(table, []).append((ids, rows))
+
+    def _require_backward(self) -> None:
+        if not self.in_backward:
+            raise UnsupportedError("the loss function takes gradients itself")
 
     def _new(self, weights: Sequence[Tensor], like: Tensor, shape: tuple[int, ...]) -> Tensor:
-        whole, start = like.new_empty(shape, dtype=like.dtype if self._any_dtype else weights[0].dtype), 0
+        narrow = self._any_dtype and self.looked_up.isdisjoint(weights)
+        whole, start = like.new_empty(shape, dtype=like.dtype if narrow else weights[0].dtype), 0
         for weight in weights:
             self._parts.setdefault(weight, []).append(whole[start : start + len(weight)])
             start += len(weight)
@@ -94,23 +97,33 @@ class Gradients:
         self.join()
         found = {}
         for weight in weights:
-            parts = self._parts.pop(weight, [])
+            parts, rows = self._parts.pop(weight, []), self._rows.pop(weight, [])
             if weight.grad is not None:
                 parts.insert(0, weight.grad)
                 weight.grad = None
-            elif len(parts) == 1:
+            elif len(parts) == 1 and not rows:
                 self.from_one_product.add(weight)
-            if len(parts) > 1:
-                parts.sort(key=lambda part: part.is_sparse)
-                total = parts[0].to(weight.dtype)
-                for part in parts[1:]:
-                    total.add_(part)
-                found[weight] = total
-            elif parts:
-                found[weight] = parts[0]
+            if parts or rows:
+                found[weight] = _total(weight, parts, rows)
+        if self._parts or self._rows:
+            raise UnsupportedError("a layer runs with a weight that is not its own parameter")
         self._require_not_updated(found)
         return found
 
     def _require_not_updated(self, weights: Iterable[Tensor]) -> None:
         if not self._updated.isdisjoint(weights):
             raise UnsupportedError("the backward pass differs from one call to the next")
+
+
+def _total(weight: Tensor, parts: list[Tensor], rows: list[tuple[Tensor, Tensor]]) -> Tensor:
+    if len(parts) == 1 and not rows:
+        return parts[0]
+    parts.sort(key=lambda part: part.is_sparse)
+    if rows and (not parts or parts[0].is_sparse):
+        parts.insert(0, torch.zeros_like(weight))
+    total = parts[0].to(weight.dtype)
+    for part in parts[1:]:
+        total.add_(part)
+    for ids, values in rows:
+        total.index_add_(0, ids, values)
+    return total

@@ -25,14 +25,9 @@ _RESHAPING = {"view", "reshape", "flatten", "contiguous"}
 _POWERS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
 
 
-def find_head(model: nn.Module, regions: Sequence[nn.Module]) -> nn.Linear | None:
-    """The widest layer outside the blocks, if it widens its input."""
-    inside = {part for region in regions for part in region.modules()}
-    layers = [
-        layer
-        for layer in model.modules()
-        if type(layer) is nn.Linear and layer not in inside and layer.out_features > layer.in_features
-    ]
+def find_head(modules: Sequence[nn.Module]) -> nn.Linear | None:
+    """The widest layer, if it widens its input."""
+    layers = [one for one in modules if type(one) is nn.Linear and one.out_features > one.in_features]
     return max(layers, key=lambda layer: layer.out_features, default=None)
 
 

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 
 from stepbench.core.errors import UsageError
 from stepbench.fast.crossings import Crossings
-from stepbench.fast.cuda import Lane
+from stepbench.fast.cuda import Cuda, Lane
 from stepbench.fast.gradients import ByWeight, Gradients
 from stepbench.fast.logits import Head, find_head, with_real_logits
+from stepbench.fast.lookups import by_rows
 from stepbench.fast.patching import transformers_under_capture
 from stepbench.fast.regions import Regions, choose_regions
 from stepbench.fast.techniques import Techniques
@@ -44,7 +45,9 @@ class Passes:
         self._techniques = techniques
         self._modules = choose_regions(model)
         self._regions: dict[tuple[bool, bool], Regions] = {}
-        self._head = find_head(model, self._modules)
+        inside = {part for region in self._modules for part in region.modules()}
+        self._outside = [module for module in model.modules() if module not in inside]
+        self._head = find_head(self._outside)
         if self._head is None or "forward" in vars(self._head):
             techniques.leave_out("head", "no plain linear layer outside the repeated blocks widens its input")
         self.autocast: torch.dtype | None = None
@@ -52,6 +55,9 @@ class Passes:
         self.around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         # On the device, so that a graph follows a loss scaler.
         self.loss_factor = torch.ones((), dtype=torch.float32, device=device)
+
+    def lane(self, gpu: Cuda) -> Lane:
+        return gpu.lane() if "overlap" in self._techniques else Lane()
 
     def forward(self, batch: Any) -> tuple[Tensor, Any]:
         # Without its cache, which could hand a capture the weights' casts from before it.
@@ -73,7 +79,7 @@ class Passes:
         regions = self._current_regions()
         head = None
         if self._head and "head" in techniques:
-            head = Head(self._head, gradients if "overlap" in techniques else None)
+            head = Head(self._head, gradients if "direct" in techniques else None)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(_gradients_set_aside(weights))
@@ -87,6 +93,8 @@ class Passes:
                 stack.enter_context(regions.compiled(gradients, outside, self.shapes_vary))
             if head:
                 stack.enter_context(head.deferring())
+            if "direct" in techniques:
+                stack.enter_context(by_rows(self._outside, gradients))
             with crossings.watching() if crossings else contextlib.nullcontext():
                 loss, extras = self.forward(batch)
             extras = map_tensors(Tensor.detach, extras)
@@ -102,7 +110,7 @@ class Passes:
     def _current_regions(self) -> Regions | None:
         if "compile" not in self._techniques:
             return None
-        rewrites = ("merge" in self._techniques, "overlap" in self._techniques)
+        rewrites = ("merge" in self._techniques, "direct" in self._techniques)
         if rewrites not in self._regions:
             self._regions[rewrites] = Regions(self.model, self._modules, *rewrites)
         return self._regions[rewrites]
@@ -110,7 +118,7 @@ class Passes:
     def _idle(
         self, regions: Regions | None, head: Head | None, gradients: Gradients
     ) -> dict[str, str | None]:
-        idle: dict[str, str | None] = dict.fromkeys(("compile", "merge", "head", "overlap"))
+        idle: dict[str, str | None] = dict.fromkeys(("compile", "merge", "head", "direct", "overlap"))
         if regions:
             self._techniques.details["compile"] = regions.describe()
             if not regions.backend.graphs:
@@ -122,6 +130,7 @@ class Passes:
             idle["head"] = f"the logits {went}, and not to a cross-entropy that it knows"
         if not gradients.products:
             idle["overlap"] = "no trained linear layer lies in a compiled block or before the loss"
+            idle["direct"] = None if gradients.looked_up else idle["overlap"]
         return idle
 
 

@@ -11,10 +11,11 @@ TECHNIQUES = {
     "compile": "torch.compile makes the kernels",
     "merge": "linear layers with the same input run as one product",
     "head": "the last linear layer and cross-entropy share one padded copy of the logits",
+    "direct": "gradients of linear layers and embeddings bypass autograd, and are used as they come",
     "overlap": "weight gradients and their updates run beside the rest of the backward pass",
     "update": "Adam runs inside the graph, and reads gradients in the type they were computed in",
 }
-_NEEDS = {"masks": "graph", "overlap": "graph", "update": "graph", "merge": "compile"}
+_NEEDS = {"masks": ["graph"], "overlap": ["graph", "direct"], "update": ["graph"], "merge": ["compile"]}
 
 
 class Techniques:
@@ -31,7 +32,7 @@ class Techniques:
         return name not in self._left_out
 
     def can_act(self, name: str) -> bool:
-        return name in self and _NEEDS.get(name, name) in self
+        return all(one in self for one in (name, *_NEEDS.get(name, ())))
 
     def leave_out(self, name: str, reason: str) -> None:
         """For good. The first reason stands."""
@@ -57,8 +58,8 @@ class Techniques:
     def reasons(self) -> dict[str, str]:
         """Why each technique that had no part in the latest call had none."""
         found = {**self._idle, **self._left_out}
-        for name, needed in _NEEDS.items():
-            if needed in found and name in self:
+        for name, needs in _NEEDS.items():
+            if name in self and (needed := next((one for one in needs if one in found), None)):
                 found[name] = f"it needs `{needed}`"
         return {name: found[name] for name in TECHNIQUES if name in found}
 

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from stepbench.fast.cross_entropy import Options
 
-_BLOCK, _WARPS = 8192, 16
+_BLOCK, _WARPS = 4096, 8
 
 
 @triton.jit
@@ -46,22 +46,21 @@ def _forward(
     else:
         logits += row * width
         top = tl.full((), float("-inf"), tl.float32)
-        exponentials = tl.zeros((BLOCK,), tl.float32)
-        total = tl.zeros((BLOCK,), tl.float32)
+        exponentials, total = tl.zeros((), tl.float32), tl.zeros((), tl.float32)
         for start in range(0, width, BLOCK):
             columns = start + tl.arange(0, BLOCK)
             z, _ = _activate(tl.load(logits + columns, columns < width, 0.0), scale, cap, CAPPED)
-            total += tl.where(columns < classes, z, 0.0)
+            if smoothing > 0:
+                total += tl.sum(tl.where(columns < classes, z, 0.0))
             z = tl.where(columns < classes, z, float("-inf"))
             higher = tl.maximum(top, tl.max(z))
             shift = tl.where(higher == float("-inf"), 0.0, higher)
-            exponentials = exponentials * tl.exp(top - shift) + tl.exp(z - shift)
+            exponentials = exponentials * tl.exp(top - shift) + tl.sum(tl.exp(z - shift))
             top = higher
-        log_sum = top + tl.log(tl.sum(exponentials))
+        log_sum = top + tl.log(exponentials)
         raw = tl.load(logits + target, (target >= 0) & (target < classes), 0.0)
         chosen, _slope = _activate(raw, scale, cap, CAPPED)
-        spread = tl.where(smoothing > 0, smoothing * tl.sum(total) / classes, 0.0)
-        tl.store(losses + row, log_sum - (1 - smoothing) * chosen - spread)
+        tl.store(losses + row, log_sum - (1 - smoothing) * chosen - smoothing * total / classes)
         tl.store(log_sums + row, log_sum)
 
 
@@ -104,7 +103,7 @@ def forward(logits: Tensor, targets: Tensor, losses: Tensor, log_sums: Tensor, o
 
 
 def backward(logits: Tensor, targets: Tensor, upstream: Tensor, log_sums: Tensor, options: Options) -> None:
-    block = min(_BLOCK // 2, triton.next_power_of_2(logits.shape[1]))
+    block = min(_BLOCK, triton.next_power_of_2(logits.shape[1]))
     _backward[len(logits), triton.cdiv(logits.shape[1], block)](
-        logits, targets, upstream, log_sums, *_arguments(logits, options), block, num_warps=_WARPS // 2
+        logits, targets, upstream, log_sums, *_arguments(logits, options), block, num_warps=_WARPS
     )

@@ -1,0 +1,76 @@
+"""Gradients that bypass autograd are autograd's."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn.functional import cross_entropy
+from torch.nn.utils import prune
+from training import Pair, PlainStep, adamw, used
+
+import stepbench
+from stepbench.fast.products import sum_columns
+
+QUICK = ["compile"]
+
+
+class Block(nn.Linear):
+    pass
+
+
+class Tied(nn.Module):
+    def __init__(self, device, **options):
+        super().__init__()
+        torch.manual_seed(0)
+        self.table, self.head = nn.Embedding(20, 8, **options), nn.Linear(8, 20)
+        self.kinds, self.blocks = nn.Embedding(2, 8), nn.Sequential(Block(8, 8), Block(8, 8))
+        self.head.weight = self.table.weight
+        self.to(device)
+
+    def forward(self, ids):
+        return self.head(self.blocks(self.table(ids) + self.table(input=ids[:1]) + self.kinds(ids.int() % 2)))
+
+
+def next_token(model, ids):
+    return cross_entropy(model(ids).flatten(0, 1), ids.roll(1).flatten())
+
+
+def repeating(seed, device):
+    return torch.randint(4, (3, 5), generator=torch.Generator().manual_seed(seed)).to(device)
+
+
+@pytest.mark.parametrize(
+    ("table", "options"),
+    [
+        ({}, {"without": QUICK}),
+        ({"padding_idx": 2}, {"without": [*QUICK, "head", "overlap"]}),
+        ({"scale_grad_by_freq": True}, {"without": QUICK, "accumulate": 2}),
+    ],
+)
+def test_rows_are_added_to_a_tied_heads_gradient(gpu, table, options):
+    pair = Pair(Tied(gpu, **table), loss_fn=next_token, **options)
+    assert {"graph", "direct"} <= pair.train(repeating(seed, gpu) for seed in range(4)).used
+    assert ("overlap" in pair.used) == ("overlap" not in options["without"])
+
+
+def test_weights_that_pruning_computes_pass_their_gradients_on(gpu):
+    models = [Tied(gpu), Tied(gpu)]
+    for model in models:
+        for layer in (model.head, model.kinds):
+            prune.l1_unstructured(layer, "weight", 0.5)
+    ours = stepbench.compile_step(models[0], adamw(models[0]), loss_fn=next_token, without=QUICK)
+    plain = PlainStep(models[1], adamw(models[1]), next_token)
+    for seed in range(2):
+        ours(repeating(seed, gpu))
+        plain(repeating(seed, gpu))
+    torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-3, atol=1e-5)
+    assert "head" in used(ours)
+
+
+def test_column_sums_of_any_shape_overflow_as_torchs_do(gpu):
+    torch.manual_seed(0)
+    shapes = [(300, 70), (1, 32), (5, 1), (0, 3), (2000, 2), *[(3, 5)] * 7]
+    matrices = [torch.randn(shape).to(gpu, torch.float16) for shape in shapes]
+    matrices += [torch.randn(4, 6).to(gpu).T, torch.full((3, 2), 3e4, dtype=torch.float16, device=gpu)]
+    sums = [torch.full(matrix.shape[1:], torch.nan, device=gpu) for matrix in matrices]
+    sum_columns(list(zip(matrices, sums, strict=True)))
+    torch.testing.assert_close(sums, [matrix.sum(0).float() for matrix in matrices], rtol=2e-3, atol=1e-3)
