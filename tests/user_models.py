@@ -239,8 +239,8 @@ class SplitProduct(torch.autograd.Function):
 
 
 def split_head(parts=1):
-    model, head = nn.LayerNorm(64), (0.02 * torch.randn(8192, 64)).bfloat16()
-    labels = torch.randint(len(head), (2048,))
+    model, head = nn.LayerNorm(64), (0.02 * torch.randn(1024, 64)).bfloat16()
+    labels = torch.randint(len(head), (64,))
 
     def loss_fn(model, x):
         return functional.cross_entropy(SplitProduct.apply(model(x), head, parts).float(), labels)
