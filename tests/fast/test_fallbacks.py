@@ -8,7 +8,7 @@ import transformers
 from training import Pair, adamw, build, mlp, points, squares, text, used
 
 import stepbench
-from stepbench.fast import inductor, state
+from stepbench.fast import inductor, places
 from stepbench.fast.survey import Survey
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
@@ -75,7 +75,7 @@ def test_attributes_closures_and_modes_take_effect(gpu):
 
 def test_a_call_that_finds_nothing_changed_does_not_walk_the_model(gpu, monkeypatch):
     pair = Pair(mlp(gpu), without=QUICK, loss_fn=squares).train([points(0, gpu)])
-    monkeypatch.delattr(state._Place, "change")  # it would take longer than a small model's whole step
+    monkeypatch.delattr(places.Place, "change")  # it would take longer than a small model's whole step
     assert "graph" in pair.train([points(1, gpu)]).used
 
 
@@ -205,6 +205,7 @@ def test_on_a_cpu_blocks_are_compiled_and_the_rest_says_why_not():
         ({"autocast": "bf16"}, "autocast must be"),
         ({"scaler": True}, "GradScaler"),
         ({"loss_fn": "mse"}, "loss_fn must be"),
+        ({"loss_fn": torch.nn.MSELoss()}, "of the model and the batch"),
         ({}, "this batch is not a dict"),
         ({"loss_fn": lambda model, x: model(x)}, r"gave shape \(5, 3\)"),
     ],
@@ -213,3 +214,9 @@ def test_bad_arguments_are_named(options, message):
     model = mlp("cpu")
     with pytest.raises(stepbench.UsageError, match=message):
         stepbench.compile_step(model, adamw(model), **{"without": QUICK, **options})(points(0, "cpu"))
+
+
+def test_a_model_without_a_loss_of_its_own_is_told_to_bring_one():
+    model = mlp("cpu")
+    with pytest.raises(stepbench.UsageError, match=r"gave a Tensor\. Pass loss_fn"):
+        stepbench.compile_step(model, adamw(model), without=QUICK)({"input": points(0, "cpu")})

@@ -142,7 +142,9 @@ def _fused_runs(name: str, device: torch.device) -> bool:
 def require_plain_step(cls: Any) -> None:
     closure = inspect.signature(cls.step).parameters.get("closure")
     if closure and closure.default is closure.empty:
-        raise UnsupportedError(f"{cls.__name__} runs the model itself, so its step has no separate phases.")
+        raise UnsupportedError(
+            f"{cls.__name__} runs the model itself, through a closure, which is not supported."
+        )
 
 
 def build(

@@ -14,8 +14,9 @@ from stepbench.fast.capture import Captured, Rehearsal, Update, rehearse
 from stepbench.fast.fallback import with_fallback
 from stepbench.fast.graphs import MOST_GRAPHS, Graphs
 from stepbench.fast.passes import Outcome, Passes
+from stepbench.fast.places import Derived
 from stepbench.fast.snapshot import Snapshot, put_back
-from stepbench.fast.state import Derived, State
+from stepbench.fast.state import State
 from stepbench.fast.survey import Survey
 from stepbench.fast.techniques import Techniques
 from stepbench.fast.update import Sums, weights_of
@@ -42,7 +43,10 @@ class Engine:
         self._leave_out_for_machine()
         self.passes = Passes(model, loss_fn, self.weights, device, techniques)
         self.graphs = Graphs(self.gpu, self._scan) if self.gpu else None
-        self._overwritten: list[Tensor] | None = None
+        self._surveyed = False
+        self._overwritten: list[Tensor] = []
+        self._leaves: list[Tensor] = []
+        self._buffers: list[Tensor] = []
         self._first_shapes: list[torch.Size] | None = None
         self.settled = True  # the next call with this batch has nothing to prepare
 
@@ -59,9 +63,10 @@ class Engine:
             self._techniques.leave_out("masks", "only transformers builds masks of its own accord")
 
     def weights(self) -> list[Tensor]:
-        owned = self._loss_fn.parameters() if isinstance(self._loss_fn, nn.Module) else ()
         stepped = weights_of(self._optimizer) if self._optimizer else ()
-        return [w for w in dict.fromkeys([*self._model.parameters(), *owned, *stepped]) if w.requires_grad]
+        return [
+            w for w in dict.fromkeys([*self._model.parameters(), *stepped, *self._leaves]) if w.requires_grad
+        ]
 
     def run(self, batch: Any, mark: Mark) -> Outcome:
         signature = self._signature(batch)
@@ -109,9 +114,10 @@ class Engine:
         shapes = [tensor.shape for tensor in tensors_in(batch)]
         self._first_shapes = self._first_shapes or shapes
         self.passes.shapes_vary |= shapes != self._first_shapes
-        self._respect_hooks()
-        if self._overwritten is None:
+        self.passes.follow_structure()
+        if not self._surveyed:
             self._survey(batch)
+        self._respect_hooks()
         attempt = functools.partial(self._attempt, signature, batch, mark)
         plainly = functools.partial(self._run_and_undo, batch)
         try:
@@ -138,18 +144,26 @@ class Engine:
 
     def _survey(self, batch: Any) -> None:
         state = self._scan()
+        self._note_tensors(state)
+        if state.irreversible:
+            self._surveyed = True
+            self._techniques.leave_out("graph", f"a rehearsal would use up part of `{state.irreversible}`")
+            return
         survey = Survey([*state.tensors, *self.weights()], self._device)
-        with self._undone(state), contextlib.suppress(Exception):  # the real pass will say what is wrong
-            try:
-                with torch.no_grad(), torch.compiler.set_stance("force_eager"):
-                    copy = self._copy(batch)
-                    with survey:
-                        self.passes.forward(copy)
-            finally:
-                put_back(survey.overwritten)
-            self._overwritten = list(survey.overwritten)
+        try:
+            with self._undone(state), contextlib.suppress(Exception):  # the real pass will say what is wrong
+                copy = self._copy(batch)
+                with torch.no_grad(), torch.compiler.set_stance("force_eager"), survey:
+                    self.passes.forward(copy)
+                self._overwritten, self._surveyed = list(survey.overwritten), True
+        finally:
+            put_back(survey.overwritten)
         if survey.host_draw:
             self._techniques.leave_out("graph", f"{survey.host_draw} uses a random number drawn on the CPU")
+
+    def _note_tensors(self, state: State) -> None:
+        """The loss function may use modules that neither the model nor the optimizer holds."""
+        self._leaves, self._buffers = [tensor for tensor in state.tensors if tensor.is_leaf], state.buffers
 
     def _attempt(self, signature: Hashable | None, batch: Any, mark: Mark) -> Captured | Outcome:
         if self.graphs is not None and signature is not None and "graph" in self._techniques:
@@ -172,6 +186,7 @@ class Engine:
     def _capture(self, batch: Any, mark: Mark) -> Captured | None:
         assert self.gpu and self.graphs is not None
         state = self._scan()
+        self._note_tensors(state)
         with self._undone(state):
             rehearsal = rehearse(self.gpu, self.passes, batch)
             changed = state.change()
@@ -223,8 +238,7 @@ class Engine:
         return State(self._device, model=self._model, loss_fn=self._loss_fn, optimizer=optimizer)
 
     def _snapshot(self, state: State | None) -> Snapshot:
-        owned = self._loss_fn.buffers() if isinstance(self._loss_fn, nn.Module) else ()
-        return Snapshot([*self._model.buffers(), *owned, *(self._overwritten or ())], self._device, state)
+        return Snapshot({*self._model.buffers(), *self._buffers, *self._overwritten}, self._device, state)
 
     @contextlib.contextmanager
     def _undone(self, state: State) -> Iterator[None]:

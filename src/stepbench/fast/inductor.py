@@ -36,6 +36,7 @@ def settings(shapes_vary: bool) -> Iterator[None]:
             recompile_limit=_VERSIONS_PER_REGION,
             fail_on_recompile_limit_hit=True,  # or it runs eagerly, with only a log line
             suppress_errors=False,
+            skip_nnmodule_hook_guards=False,  # or a block shares the code of one that lacks its hooks
             skip_tensor_guards_with_matching_dict_tags=False,  # or an unfrozen weight may get no gradient
         ),
         # Otherwise the backward pass of a part that opts out of autocast is cast all the same.

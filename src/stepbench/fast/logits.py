@@ -28,7 +28,8 @@ _POWERS = {"mul": 1, "__mul__": 1, "__rmul__": 1, "div": -1, "__truediv__": -1}
 def find_head(modules: Sequence[nn.Module]) -> nn.Linear | None:
     """The widest layer, if it widens its input."""
     layers = [one for one in modules if type(one) is nn.Linear and one.out_features > one.in_features]
-    return max(layers, key=lambda layer: layer.out_features, default=None)
+    widest = max(layers, key=lambda layer: layer.out_features, default=None)
+    return widest if widest and "forward" not in vars(widest) else None
 
 
 class Head:
@@ -37,10 +38,16 @@ class Head:
     def __init__(self, layer: nn.Linear, gradients: Gradients | None) -> None:
         self.layer, self.gradients = layer, gradients
         self.fused = False
+        self._families: list[weakref.ref[_Family]] = []
         self.needed_by: str | None = None  # what first asked for real logits
 
     def deferring(self) -> contextlib.AbstractContextManager[None]:
         return replaced(self.layer, "forward", self._forward)
+
+    def compute_kept(self) -> None:
+        """Logits that outlive the forward pass would later be computed from updated weights."""
+        for family in filter(None, [reference() for reference in self._families]):
+            family.compute()
 
     def _forward(self, hidden: Tensor) -> Tensor:
         layer, kind, grad = self.layer, hidden.device.type, torch.is_grad_enabled()
@@ -56,6 +63,7 @@ class Head:
 
         like = torch.empty((*hidden.shape[:-1], layer.out_features), dtype=dtype, device="meta")
         family = _Family(self, hidden, hidden._version)
+        self._families.append(weakref.ref(family))
         return _Logits(family, hidden, like, Options(layer.out_features, dtype), compute)
 
 

@@ -43,18 +43,24 @@ class Passes:
     ) -> None:
         self.model, self.loss_fn, self.weights, self.device = model, loss_fn, weights, device
         self._techniques = techniques
-        self._modules = choose_regions(model)
+        self._parts: list[nn.Module] = []
+        self._modules: list[nn.Module] = []  # to be compiled
+        self._outside: list[nn.Module] = []
         self._regions: dict[tuple[bool, bool], Regions] = {}
-        inside = {part for region in self._modules for part in region.modules()}
-        self._outside = [module for module in model.modules() if module not in inside]
-        self._head = find_head(self._outside)
-        if self._head is None or "forward" in vars(self._head):
-            techniques.leave_out("head", "no plain linear layer outside the repeated blocks widens its input")
         self.autocast: torch.dtype | None = None
         self.shapes_vary = False
         self.around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         # On the device, so that a graph follows a loss scaler.
         self.loss_factor = torch.ones((), dtype=torch.float32, device=device)
+
+    def follow_structure(self) -> None:
+        """Layers may be replaced between steps."""
+        if (parts := list(self.model.modules())) == self._parts:
+            return
+        if (modules := choose_regions(self.model)) != self._modules:
+            self._modules, self._regions = modules, {}
+        inside = {part for region in modules for part in region.modules()}
+        self._parts, self._outside = parts, [part for part in parts if part not in inside]
 
     def lane(self, gpu: Cuda) -> Lane:
         return gpu.lane() if "overlap" in self._techniques else Lane()
@@ -78,8 +84,8 @@ class Passes:
         weights = self.weights()
         regions = self._current_regions()
         head = None
-        if self._head and "head" in techniques:
-            head = Head(self._head, gradients if "direct" in techniques else None)
+        if "head" in techniques and (layer := find_head(self._outside)):
+            head = Head(layer, gradients if "direct" in techniques else None)
 
         with contextlib.ExitStack() as stack:
             stack.enter_context(_gradients_set_aside(weights))
@@ -98,6 +104,8 @@ class Passes:
             with crossings.watching() if crossings else contextlib.nullcontext():
                 loss, extras = self.forward(batch)
             extras = map_tensors(Tensor.detach, extras)
+            if head:
+                head.compute_kept()
             mark("forward")
             gradients.in_backward = True
             with self.around_backward():
@@ -125,9 +133,11 @@ class Passes:
                 idle["compile"] = "torch.compile compiled nothing"
             if not regions.backend.merged:
                 idle["merge"] = "no linear layers share an input and have their weights cast by autocast"
-        if head and not head.fused:
-            went = f"go to {head.needed_by}" if head.needed_by else "are not used"
-            idle["head"] = f"the logits {went}, and not to a cross-entropy that it knows"
+        if head is None:
+            idle["head"] = "no plain linear layer outside the repeated blocks widens its input"
+        elif not head.fused:
+            went = f"go to {head.needed_by} before they reach" if head.needed_by else "do not reach"
+            idle["head"] = f"the logits {went} a cross-entropy that it knows"
         if not gradients.products:
             idle["overlap"] = "no trained linear layer lies in a compiled block or before the loss"
             idle["direct"] = None if gradients.looked_up else idle["overlap"]

@@ -20,12 +20,16 @@ class Snapshot:
     def __init__(self, tensors: Iterable[Tensor], device: torch.device, state: State | None) -> None:
         self._device, self._state = device, state
         self._values = {tensor: tensor.detach().clone() for tensor in tensors if not tensor.is_sparse}
+        self._memory = {tensor: tensor.data for tensor in state.tensors} if state else {}
         self._python, self._numpy, self._cpu = random.getstate(), np.random.get_state(), torch.get_rng_state()
         self._gpu = torch.cuda.get_rng_state(device) if device.type == "cuda" else None
 
     def restore(self) -> None:
         if self._state:
             self._state.restore()
+        for tensor, memory in self._memory.items():
+            if tensor.data_ptr() != memory.data_ptr():
+                tensor.data = memory
         put_back(self._values)
         random.setstate(self._python)
         np.random.set_state(self._numpy)

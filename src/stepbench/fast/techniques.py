@@ -7,7 +7,7 @@ from stepbench.core.errors import unknown
 
 TECHNIQUES = {
     "graph": "the step is replayed as one CUDA graph",
-    "masks": "an attention mask is dropped where the batch proves it idle",
+    "masks": "transformers may drop an attention mask that the batch proves idle",
     "compile": "torch.compile makes the kernels",
     "merge": "linear layers with the same input run as one product",
     "head": "the last linear layer and cross-entropy share one padded copy of the logits",

@@ -17,7 +17,6 @@ from stepbench.inprocess.arguments import (
     require_keywords,
     require_usable,
 )
-from stepbench.workloads.workload import model_loss
 
 
 class CompiledStep:
@@ -49,6 +48,16 @@ class CompiledStep:
         return self._loop.techniques.explain(planned=not self._called)
 
 
+def _default_loss(model: nn.Module, batch: Any) -> Any:
+    output = model(**batch)
+    if not hasattr(output, "loss"):
+        gave = type(output).__name__
+        raise UsageError(
+            f"the default loss is model(**batch).loss, and the model gave a {gave}. Pass loss_fn."
+        )
+    return output.loss
+
+
 def compile_step(
     model: nn.Module,
     optimizer: torch.optim.Optimizer,
@@ -70,7 +79,7 @@ def compile_step(
     device = device_of(model)
     require_usable(optimizer, model)
     require_autocast_type(autocast)
-    if loss_fn is not None and not callable(loss_fn):
+    if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss)):
         raise UsageError(
             f"loss_fn must be a function of the model and the batch, not {type(loss_fn).__name__}."
         )
@@ -82,12 +91,12 @@ def compile_step(
     loop = Loop(
         model,
         optimizer,
-        loss_fn or model_loss,
+        loss_fn or _default_loss,
         device,
         autocast=autocast,
         max_grad_norm=max_grad_norm,
         scaler=scaler,
         accumulate=checked("accumulate", AXES["accumulate"].parse, accumulate) or 1,
-        without=[without] if isinstance(without, str) else without,
+        without=[without] if isinstance(without, str) else without or (),
     )
     return CompiledStep(loop, default_loss=loss_fn is None)
