@@ -8,7 +8,7 @@ demo: $(VENV)/installed
 	HF_HUB_OFFLINE=1 $(BIN)/stepbench run mini-llama --seq 512 --attention eager,sdpa --checkpointing off,on
 
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -6,6 +6,7 @@ the kernels.
 """
 
 import contextlib
+from unittest import mock
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
@@ -49,6 +50,11 @@ def as_driver(function):
     """So that an error is traced to its caller, as one from C++ is."""
     function.__code__ = function.__code__.replace(co_filename="<simulated CUDA>")
     return function
+
+
+@as_driver
+def copy_to_host(tensor):
+    raise RuntimeError("Cannot copy between CPU and CUDA tensors during CUDA graph capture")
 
 
 class Recording(TorchDispatchMode):
@@ -120,7 +126,11 @@ class SimulatedGpu:
         try:
             for place, launcher in zip(LAUNCHERS, real, strict=True):
                 setattr(*place, recording.launcher(launcher))
-            with torch.random.fork_rng([]), recording:
+            with (
+                torch.random.fork_rng([]),
+                recording,
+                mock.patch.object(torch.Tensor, "tolist", copy_to_host),
+            ):
                 result = work()
         finally:
             for place, launcher in zip(LAUNCHERS, real, strict=True):

@@ -26,7 +26,15 @@ def routes_by_value(model, x):
     return y.masked_select(y > 0).sum()
 
 
-@pytest.mark.parametrize(("loss_fn", "why"), [(reads_a_value, "reads a value"), (routes_by_value, "waits")])
+def lists_values(model, x):
+    y = model(x)
+    return y.sum() * max(y[0].tolist())
+
+
+@pytest.mark.parametrize(
+    ("loss_fn", "why"),
+    [(reads_a_value, "reads a value"), (routes_by_value, "waits"), (lists_values, "copies")],
+)
 def test_a_step_that_cannot_be_captured_runs_and_leaves_the_gpu_usable(gpu, loss_fn, why):
     pair = Pair(mlp(gpu), loss_fn=loss_fn).train(points(seed, gpu) for seed in range(3))
     assert pair.used == {"compile", "direct"}

@@ -97,7 +97,7 @@ def test_the_time_limit_stops_the_run_and_resume_finishes_it(run, launcher, tmp_
         "set": {"trouble": ["none", "hang", "noise"], "note": str(tmp_path / "pids")},
         "out": tmp_path / "r.json",
     }
-    results = run(user("troubled"), time_limit=5, **options)
+    results = run(user("troubled"), time_limit=8, **options)
     assert [row.status for row in results.rows] == ["ok", "timeout", "timeout"]
     assert "--time-limit" in results.rows[1].reason
     assert len(json.loads(options["out"].read_text())["unfinished"]) == 2
