@@ -163,7 +163,8 @@ class Engine:
 
     def _note_tensors(self, state: State) -> None:
         """The loss function may use modules that neither the model nor the optimizer holds."""
-        self._leaves, self._buffers = [tensor for tensor in state.tensors if tensor.is_leaf], state.buffers
+        self._leaves = [tensor for tensor in state.tensors if tensor.is_leaf and tensor.requires_grad]
+        self._buffers = state.buffers
 
     def _attempt(self, signature: Hashable | None, batch: Any, mark: Mark) -> Captured | Outcome:
         if self.graphs is not None and signature is not None and "graph" in self._techniques:
