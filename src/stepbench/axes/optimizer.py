@@ -139,6 +139,10 @@ def _fused_runs(name: str, device: torch.device) -> bool:
     return True
 
 
+def weights_of(optimizer: torch.optim.Optimizer) -> list[torch.Tensor]:
+    return [weight for group in optimizer.param_groups for weight in group["params"]]
+
+
 def require_plain_step(cls: Any) -> None:
     closure = inspect.signature(cls.step).parameters.get("closure")
     if closure and closure.default is closure.empty:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.optim import optimizer as optimizer_module
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.fast.gradients import ByWeight
 
 _CLASSES = (torch.optim.Adam, torch.optim.AdamW)
@@ -59,7 +60,7 @@ def _step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
 
 def baked_in(optimizer: torch.optim.Optimizer, with_update: bool) -> list[object]:
     """What a graph takes for granted about an optimizer. Loading a checkpoint replaces its state."""
-    found: list[object] = [weight for group in optimizer.param_groups for weight in group["params"]]
+    found: list[object] = [*weights_of(optimizer)]
     if with_update and type(optimizer) in _CLASSES:
         states = [optimizer.state.get(weight) for weight in found]  # type: ignore[call-overload]
         found += [state.get(key) for state in states if state for key in _AVERAGES]

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import UnsupportedError
 from stepbench.fast import adam, batches, blame, cuda
 from stepbench.fast.capture import Captured, Rehearsal, Update, rehearse
@@ -19,7 +20,7 @@ from stepbench.fast.snapshot import Snapshot, put_back
 from stepbench.fast.state import State
 from stepbench.fast.survey import Survey
 from stepbench.fast.techniques import Techniques
-from stepbench.fast.update import Sums, weights_of
+from stepbench.fast.update import Sums
 from stepbench.meters.clock import Mark
 from stepbench.workloads.structure import transformers_models
 from stepbench.workloads.trees import map_tensors, tensors_in
@@ -138,9 +139,10 @@ class Engine:
             names, why = ("graph", "direct"), "a weight has a gradient hook"  # type: ignore[assignment]
         else:
             return
+        if "graph" in self._techniques:  # once: it waits for the GPU, and every later call comes here
+            self.drop_graphs()
         for name in names:
             self._techniques.leave_out(name, why)
-        self.drop_graphs()
 
     def _survey(self, batch: Any) -> None:
         state = self._scan()

@@ -7,12 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.fast import adam
 from stepbench.fast.engine import Engine
 from stepbench.fast.gradients import ByWeight
 from stepbench.fast.passes import Outcome
 from stepbench.fast.techniques import Techniques
-from stepbench.fast.update import Sums, hand_over, update, weights_of
+from stepbench.fast.update import Sums, hand_over, update
 from stepbench.meters.clock import Mark, no_mark
 
 

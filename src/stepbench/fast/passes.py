@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepbench.core.errors import UsageError
 from stepbench.fast.crossings import Crossings
 from stepbench.fast.cuda import Cuda, Lane
 from stepbench.fast.gradients import ByWeight, Gradients
@@ -19,6 +18,7 @@ from stepbench.fast.regions import Regions, choose_regions
 from stepbench.fast.techniques import Techniques
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.workloads.trees import map_tensors
+from stepbench.workloads.workload import scalar_loss
 
 
 @dataclass
@@ -151,11 +151,7 @@ def _split(returned: Any) -> tuple[Tensor, Any]:
         loss, extras = returned["loss"], {key: value for key, value in returned.items() if key != "loss"}
     elif isinstance(returned, tuple) and returned:
         loss, extras = returned[0], returned[1] if len(returned) == 2 else returned[1:]
-    if not isinstance(loss, Tensor) or loss.numel() != 1:
-        got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-        hint = " Does the batch have labels?" if loss is None else ""
-        raise UsageError(f"the loss must be a scalar tensor, and loss_fn gave {got}.{hint}")
-    return loss, extras
+    return scalar_loss(loss), extras
 
 
 @contextlib.contextmanager

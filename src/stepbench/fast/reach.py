@@ -22,9 +22,7 @@ from stepbench.fast import places
 from stepbench.fast.places import Derived, Place
 
 _DEEPEST = 5
-_LIBRARIES = {"torch", "transformers", "peft", "timm", "numpy", "stepbench", *sys.stdlib_module_names} - {
-    "__main__"
-}
+_LIBRARIES = {"torch", "transformers", "peft", "timm", "numpy", "stepbench", *sys.stdlib_module_names}
 _MODULE_TABLES = (
     "_parameters",
     "_buffers",
@@ -139,7 +137,7 @@ class Reach:
         if isinstance(value, type | types.ModuleType):
             if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
                 self._by_name.append(_Object(value, label, depth))
-                for base in getattr(value, "__bases__", ()) if isinstance(value, type) else ():
+                for base in value.__bases__ if isinstance(value, type) else ():
                     self._visit(base, base.__name__, depth, whole=False)
             return
         kind, attributes = type(value), _attributes(value)

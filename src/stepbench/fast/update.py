@@ -5,11 +5,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.fast.gradients import ByWeight
-
-
-def weights_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
-    return [weight for group in optimizer.param_groups for weight in group["params"]]
 
 
 class Sums:

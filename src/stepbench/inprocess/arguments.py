@@ -20,9 +20,7 @@ def checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
 def require_usable(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise UsageError(f"optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}.")
-    if set(model.parameters()).isdisjoint(
-        weight for group in optimizer.param_groups for weight in group["params"]
-    ):
+    if set(model.parameters()).isdisjoint(optimizer_axis.weights_of(optimizer)):
         raise UsageError("the optimizer holds none of this model's parameters.")
     optimizer_axis.require_plain_step(type(optimizer))
 

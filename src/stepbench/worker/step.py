@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.axes.phases import has_backward, has_update
-from stepbench.core.errors import UsageError
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.memory import storage_bytes
 from stepbench.workloads.trees import tensors_in
-from stepbench.workloads.workload import LossFn
+from stepbench.workloads.workload import LossFn, scalar_loss
 
 
 @dataclass
@@ -44,9 +44,8 @@ class Step:
             self.modules.append(self.loss_fn)
             for name, weight in self.loss_fn.named_parameters("loss_fn"):
                 names.setdefault(weight, name)
-        for group in self.optimizer.param_groups if self.optimizer else ():
-            for weight in group["params"]:
-                names.setdefault(weight, f"the optimizer's tensor {len(names)}")
+        for stepped in weights_of(self.optimizer) if self.optimizer else ():
+            names.setdefault(stepped, f"the optimizer's tensor {len(names)}")
         self.weights = {name: weight for weight, name in names.items()}
         self.trainable = [weight for weight in names if weight.requires_grad]
 
@@ -84,11 +83,7 @@ class Step:
             if self.advice and self.last_loss is None:
                 error.add_note(self.advice)
             raise
-        if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
-            got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
-            hint = self.advice or ("Does the batch have labels?" if loss is None else "")
-            raise UsageError(f"the loss must be a scalar tensor, and loss_fn gave {got}. {hint}".strip())
-        return loss
+        return scalar_loss(loss, self.advice)
 
     def backward(self, loss: torch.Tensor, loss_scale: float | None = None) -> None:
         if self.accumulate > 1:

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stepbench.core.errors import UsageError
 from stepbench.workloads.trees import tensors_in
 
 LossFn = Callable[[Any, Any], torch.Tensor]
@@ -21,6 +22,14 @@ def build(batch, seq):
 
 def model_loss(model: Any, batch: Any) -> torch.Tensor:
     loss: torch.Tensor = model(**batch).loss
+    return loss
+
+
+def scalar_loss(loss: object, advice: str = "") -> torch.Tensor:
+    if not isinstance(loss, torch.Tensor) or loss.numel() != 1:
+        got = f"shape {tuple(loss.shape)}" if isinstance(loss, torch.Tensor) else type(loss).__name__
+        hint = advice or ("Does the batch have labels?" if loss is None else "")
+        raise UsageError(f"the loss must be a scalar tensor, and loss_fn gave {got}. {hint}".strip())
     return loss
 
 
