@@ -13,13 +13,12 @@ from torch.optim import optimizer as optimizer_module
 
 from stepbench.axes.optimizer import weights_of
 from stepbench.fast.gradients import ByWeight
-from stepbench.fast.products import Factors
+from stepbench.fast.products import ACCESS_BYTES, Factors
 
 _CLASSES = (torch.optim.Adam, torch.optim.AdamW)
 _SWITCHES = ("amsgrad", "maximize", "differentiable")
 _TYPES = (torch.float32, torch.bfloat16, torch.float16)
 _AVERAGES = ("exp_avg", "exp_avg_sq")
-_ALIGNMENT = 16
 
 _Sources = dict[Tensor, tuple[Tensor, tuple[int, ...]]]  # a gradient or its left factor, and the line's end
 
@@ -75,12 +74,12 @@ def baked_in(optimizer: torch.optim.Optimizer, with_update: bool) -> list[object
 
 def _is_dense(weight: Tensor) -> bool:
     dense = weight.is_contiguous() or weight.is_contiguous(memory_format=torch.channels_last)
-    return dense and weight.data_ptr() % _ALIGNMENT == 0
+    return dense and weight.data_ptr() % ACCESS_BYTES == 0
 
 
 def _same_order(weight: Tensor, other: Tensor) -> bool:
     strides = zip(weight.shape, weight.stride(), other.stride(), strict=True)
-    return other.data_ptr() % _ALIGNMENT == 0 and all(one == two or size == 1 for size, one, two in strides)
+    return other.data_ptr() % ACCESS_BYTES == 0 and all(one == two or size == 1 for size, one, two in strides)
 
 
 def _alike(weight: Tensor, state: Tensor) -> bool:

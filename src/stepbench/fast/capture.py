@@ -56,8 +56,7 @@ class Update:
 
     optimizer: adam.GraphedAdam
     weights: set[Tensor]
-    early: set[Tensor]
-    fused: set[Tensor]
+    early: EarlyUpdate | None
     max_grad_norm: float | None
 
 
@@ -83,15 +82,11 @@ class Captured:
 
     def _record(self, passes: Passes, batch: Any, mark: Mark) -> Outcome:
         mark("capture")
-        rehearsal, update, early = self._rehearsal, self._update, None
-        if update and update.max_grad_norm is None:
-            optimizer = update.optimizer
-            early = EarlyUpdate(update.early, optimizer.launch, update.fused, optimizer.launch_products)
+        rehearsal, update = self._rehearsal, self._update
+        gradients = Gradients(passes.lane(self._gpu), update is not None, update.early if update else None)
         player = Player(self._device, rehearsal.answers, rehearsal.uploads)
         with torch.compiler.set_stance("fail_on_recompile"):
-            outcome = passes.run(
-                batch, Gradients(passes.lane(self._gpu), update is not None, early), player, mark
-            )
+            outcome = passes.run(batch, gradients, player, mark)
         player.require_all_used()
         if update:
             rest: ByWeight = {

@@ -13,6 +13,7 @@ from stepbench.core.errors import UnsupportedError
 from stepbench.fast import adam, batches, blame, cuda
 from stepbench.fast.capture import Captured, Rehearsal, Update, rehearse
 from stepbench.fast.fallback import with_fallback
+from stepbench.fast.gradients import EarlyUpdate
 from stepbench.fast.graphs import MOST_GRAPHS, Graphs
 from stepbench.fast.passes import Outcome, Passes
 from stepbench.fast.places import Derived
@@ -235,10 +236,12 @@ class Engine:
         self._techniques.note_idle("update", reason)
         if reason:
             return None
-        early = (rehearsal.from_one_product & stepped) - self._used_again
-        fused = early & rehearsal.fusable if "fuse" in self._techniques else set()
+        ready = (rehearsal.from_one_product & stepped) - self._used_again
+        fused = ready & rehearsal.fusable if "fuse" in self._techniques else set()
         optimizer = adam.GraphedAdam(self._optimizer, kinds, fused)
-        return Update(optimizer, set(kinds), early, fused, self._max_grad_norm)
+        early = EarlyUpdate(ready, optimizer.launch, fused, optimizer.launch_products)
+        clips = self._max_grad_norm is not None
+        return Update(optimizer, set(kinds), None if clips else early, self._max_grad_norm)
 
     def _scan(self) -> State:
         in_graph = "update" in self._techniques

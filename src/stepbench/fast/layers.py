@@ -39,7 +39,7 @@ def example(node: fx.Node) -> Any:
 def groups_in(graph: fx.Graph, merge: bool) -> list[list[Layer]]:
     """In the order of their first layers."""
     groups: dict[object, list[Layer]] = {}
-    given_gradients = _given_gradients(graph)
+    given_gradients = _given_gradients(graph) if merge else set()
     for layer in filter(None, map(_as_layer, graph.nodes)):
         output, weight = example(layer.node), example(layer.weight)
         # An idle part of a product would get zeros for a gradient, and then weight decay.

@@ -8,7 +8,9 @@ from torch import Tensor
 _MOST_IN_A_LAUNCH = 8
 _MOST_ROWS_PER_COLUMN = 8  # our kernel shares out the columns, so taller matrices leave the GPU idle
 MOST_FUSED_ROWS = 4096  # beyond, cuBLAS's quicker product outweighs the traffic that fusing saves
-_ALIGNED, _MOST_ENTRIES = 8, 2**31  # for accesses of 16 bytes, at offsets of 32 bits
+ACCESS_BYTES = 16  # our kernels load and store so many at once
+_ALIGNED = ACCESS_BYTES // 2  # in entries of 16 bits
+_MOST_ENTRIES = 2**31  # for offsets of 32 bits
 
 Factors = tuple[Tensor, Tensor]  # of the gradient left.T @ right
 

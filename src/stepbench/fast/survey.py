@@ -19,7 +19,7 @@ class Survey(TorchDispatchMode):
     def __init__(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         super().__init__()
         self._device = device
-        self._by_memory = {memory: tensor for tensor in tensors if (memory := _memory(tensor))}
+        self._by_address = {address: tensor for tensor in tensors if (address := _address(tensor))}
         self._uses = Counter[int]()
         self._uniform: list[Tensor] = []
         self.overwritten: dict[Tensor, Tensor] = {}  # with the values from before
@@ -30,18 +30,18 @@ class Survey(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         for target in written(func, args, kwargs):
-            owner = self._by_memory.get(_memory(target))
+            owner = self._by_address.get(_address(target))
             if owner is not None and owner not in self.overwritten:
                 self.overwritten[owner] = owner.detach().clone()
         if not func.is_view:
-            self._uses.update(map(_memory, tree_leaves((args, kwargs))))
+            self._uses.update(map(_address, tree_leaves((args, kwargs))))
         result = func(*args, **kwargs)
         if self._device.type != "cpu":
             self._follow_draws(func, args, result)
         return result
 
     def uses(self, tensor: Tensor) -> int:
-        return self._uses[_memory(tensor)]
+        return self._uses[_address(tensor)]
 
     def _follow_draws(self, func: Any, args: Sequence[Any], result: Any) -> None:
         """LayerDrop draws a number even when its rate is 0, and then no draw can change the outcome."""
@@ -55,7 +55,7 @@ class Survey(TorchDispatchMode):
             self.host_draw = self.host_draw or caller()
 
 
-def _memory(value: Any) -> int:
-    """0 for all that has none of its own."""
+def _address(value: Any) -> int:
+    """Of a tensor's memory, which several storages may share. 0 for all that has none of its own."""
     plain = type(value) in (Tensor, torch.nn.Parameter) and value.layout == torch.strided
     return value.untyped_storage().data_ptr() if plain else 0
