@@ -17,8 +17,10 @@ from pathlib import Path
 from common import Bench, in_fork
 
 from stepbench.core.presets import PRESETS
+from stepbench.core.stats import Rule, log_time
 
 LAUNCH_BOUND_BELOW = 0.9  # share of the step that the GPU is busy
+RULE = Rule(sequential=False)
 
 
 def options(case):
@@ -59,24 +61,29 @@ def compare(bench, case, folder, args):
     name = f"| {case['model']} {case['batch']}×{case['seq']} {' '.join(chosen + extras)}"
     row = ours()
     if "ok" not in (row.status, case["status"]) or row.status != case["status"]:
-        return f"{name} | {row.status} | expected {case['status']} | | | | |", row.status == case["status"]
+        return f"{name} | {row.status} | expected {case['status']}" + " |" * 7, row.status == case["status"]
 
     first, busy = plain(case, with_busy_share=True)
     launch_bound = busy < LAUNCH_BOUND_BELOW
-    measured, yardstick = [row.step_ms.median], [first]
+    measured, yardstick = [row.processes[0].step_ms], [first]
     for index in range(1, args.launch_bound_rounds if launch_bound else args.rounds):
         turns = [
-            lambda: measured.append(ours().step_ms.median),
+            lambda: measured.append(ours().processes[0].step_ms),
             lambda: yardstick.append(plain(case, False)[0]),
         ]
         for turn in reversed(turns) if index % 2 else turns:
             turn()
     print(f"  stepbench {measured}, plain {yardstick}", file=sys.stderr)
-    step, loop = statistics.median(measured), statistics.median(yardstick)
+    step, loop = RULE.timing(measured).median, statistics.geometric_mean(yardstick)
     memory_error, time_error = row.memory.peak_bytes / case["peak_allocated_bytes"] - 1, step / loop - 1
+    ratio = RULE.speedup(
+        [log_time(steps) - math.log(ms) for steps, ms in zip(measured, yardstick, strict=True)]
+    )
+    interval = f"{ratio.low - 1:+.1%} to {ratio.high - 1:+.1%}" if ratio.low else ""
+    by_mean = statistics.geometric_mean(map(statistics.fmean, measured)) / loop - 1
     line = (
         f"{name} | {row.memory.peak_bytes / 1e9:.2f} | {memory_error:+.2%} "
-        f"| {busy:.0%} | {step:.1f} | {loop:.1f} | {time_error:+.1%} |"
+        f"| {busy:.0%} | {step:.1f} | {loop:.1f} | {time_error:+.1%} | {interval} | {by_mean:+.1%} |"
     )
     close = abs(memory_error) <= 0.01 and abs(time_error) <= (0.05 if launch_bound else 0.02)
     return line, close and row.parameters == case["parameters"]
@@ -86,13 +93,14 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("lines", nargs="*", type=int, help="lines of h100-steps.jsonl (default: all)")
     parser.add_argument("--rounds", type=int, default=1)
-    parser.add_argument("--launch-bound-rounds", type=int, default=5)
+    parser.add_argument("--launch-bound-rounds", type=int, default=8)
     args = parser.parse_args()
     cases = [
         json.loads(line) for line in Path(__file__).with_name("h100-steps.jsonl").read_text().splitlines()
     ]
 
-    print("| step | peak GB | off by | GPU busy | stepbench ms | plain ms | off by |\n" + "|---" * 7 + "|")
+    times = "stepbench ms | plain ms | off by | 95% interval | its mean step is off by"
+    print(f"| step | peak GB | off by | GPU busy | {times} |\n" + "|---" * 9 + "|")
     missed = 0
     with Bench() as bench, tempfile.TemporaryDirectory() as folder:
         for case in [cases[line - 1] for line in args.lines] or cases:

@@ -110,19 +110,22 @@ def run_wave(wave, context, args):
     measure(wave, "plain", args.rounds)
     for remote in wave:
         remote.reserved, remote.left_out = remote.ask("facts") or (None, {})
-        remote.kernels = (args.kernels and remote.ask("kernels")) or []
     if args.techniques:
         for name in TECHNIQUES:
             measure([one for one in wave if name not in one.left_out], name, args.rounds, without=[name])
     else:
         measure(wave, "clipped", args.rounds, clip=CLIP)
+    if args.kernels:  # after all timing: the profiler slows a process for good
+        measure(wave, "plain", rounds=0)
+        for remote in wave:
+            remote.kernels = remote.ask("kernels") or []
     for remote in sorted(wave, key=lambda one: one.way == OURS):  # the floor's eager pass needs the room
         if remote.way == OURS and not args.techniques:
             remote.floor_ms = remote.ask("floor_ms")
         remote.pipe.close()
         remote.process.join()
         figures = (dict(remote.ms), remote.ready_s, remote.reserved, remote.floor_ms)
-        print(remote.name, remote.way, "failed" if remote.failed else figures, file=sys.stderr)
+        print(remote.name, remote.way, figures, "failed" * remote.failed, file=sys.stderr)
 
 
 def table(header, rows):
