@@ -201,7 +201,8 @@ def test_on_a_cpu_blocks_are_compiled_and_the_rest_says_why_not():
     pair = Pair(build("llama", "cpu"), accumulate=2, max_grad_norm=0.1)
     assert "to be tried" in pair.ours.explain() and not used(pair.ours)
     pair.train(text(seed, "cpu", padded=seed % 2) for seed in range(4))
-    assert pair.used == {"compile"} and "graph    left out: it needs an NVIDIA GPU." in pair.ours.explain()
+    assert pair.used == {"compile", "merge"}
+    assert "graph    left out: it needs an NVIDIA GPU." in pair.ours.explain()
 
 
 @pytest.mark.parametrize(

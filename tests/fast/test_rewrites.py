@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from training import Pair, adamw, build, text
 
 import stepbench
-from stepbench.fast import copies, inductor
+from stepbench.fast import copies, inductor, layers
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 
@@ -44,23 +44,65 @@ def clamped_between(block, x):
     return q * block.k(x)
 
 
-def trained(gpu, body, loss_fn, blocks=2):
+def each_casts(block, x):
+    narrow = x.bfloat16()
+    return block.q(narrow.to(torch.float32)) * block.k(narrow.float())
+
+
+def written_between_casts(block, x):
+    narrow = x.bfloat16()
+    q = block.q(narrow.float())
+    narrow.mul_(2)
+    return q * block.k(narrow.float())
+
+
+def rounded_apart(block, x):
+    return block.q(x.to(torch.bfloat16).float()) * block.k(x.float())
+
+
+@pytest.fixture
+def merges(monkeypatch):
+    """Whether each compiled graph has a merged product."""
+    found, compile_graph = [], inductor.compile_graph
+
+    def noting(module, examples):
+        found.append(any(node.target is copies.split for node in module.graph.nodes))
+        return compile_graph(module, examples)
+
+    monkeypatch.setattr(inductor, "compile_graph", noting)
+    return found
+
+
+def mean_square(model, x):
+    return model(x).square().mean()
+
+
+def trained(gpu, body, loss_fn, blocks=2, autocast=torch.float16):
     torch.manual_seed(0)
     model = nn.Sequential(*(Block(body) for _ in range(blocks))).to(gpu)
-    options = {"loss_fn": loss_fn, "autocast": torch.float16, "tolerance": 0.02}
+    options = {"loss_fn": loss_fn, "autocast": autocast, "tolerance": 0.02}
     pair = Pair(model, lambda one: adamw(one, lr=0.2, eps=0.1, weight_decay=0.1), **options)
     return pair.train(torch.randn(16, 8).to(gpu) for _ in range(2))
 
 
 @pytest.mark.parametrize("body", [plain, strided, detached, clamped_between])
-def test_layers_with_one_input(gpu, monkeypatch, body):
-    graphs, compile_graph = [], inductor.compile_graph
-    monkeypatch.setattr(
-        inductor, "compile_graph", lambda *args: graphs.append(args[0]) or compile_graph(*args)
-    )
-    pair = trained(gpu, body, lambda model, x: model(x).square().mean())
-    assert any(node.target is copies.split for node in graphs[0].graph.nodes) == (body is plain)
+def test_layers_with_one_input(gpu, merges, body):
+    pair = trained(gpu, body, mean_square)
+    assert merges[0] == (body is plain)
     assert {"compile", "merge", "fuse"} <= pair.used, pair.ours.explain()
+
+
+@pytest.mark.parametrize("body", [each_casts, written_between_casts, rounded_apart])
+def test_small_layers_that_cast_one_input(gpu, merges, body):
+    pair = trained(gpu, body, mean_square, autocast=None)
+    assert merges[0] == (body is each_casts)
+    assert "compile" in pair.used, pair.ours.explain()
+
+
+def test_large_weights_are_not_copied_to_be_merged(gpu, merges, monkeypatch):
+    monkeypatch.setattr(layers, "_MOST_COPIED", 63)
+    assert "compile" in trained(gpu, plain, mean_square, autocast=None).used
+    assert not any(merges)
 
 
 def test_a_weight_that_a_recomputation_reads_is_not_updated_before(gpu):

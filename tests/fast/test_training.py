@@ -12,7 +12,7 @@ from training import Pair, adamw, build, mlp, points, squares, text, used
 import stepbench
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
-IN_FP32 = {"graph", "masks", "compile", "head", "direct", "overlap", "update"}
+IN_FP32 = {"graph", "masks", "compile", "merge", "head", "direct", "overlap", "update"}
 QUICK = ["compile"]
 
 
@@ -21,7 +21,8 @@ def test_architectures_train_the_same_with_every_technique(gpu, name):
     if name == "opt" and gpu.type == "cpu":
         pytest.skip("a simulated GPU cannot tell LayerDrop's draws from its own")
     pair = Pair(build(name, gpu)).train(text(seed, gpu) for seed in range(3))
-    assert pair.used == IN_FP32, pair.ours.explain()
+    one_qkv = {"merge"} if name == "gpt2" else set()
+    assert pair.used == IN_FP32 - one_qkv, pair.ours.explain()
     kinds_of_block = 2 if name == "t5" else 1
     assert f"{kinds_of_block} compiled graph" in pair.ours.explain()
 
@@ -37,12 +38,12 @@ def test_layers_are_merged_under_autocast_with_a_loss_scaler(gpu, name):
         assert scales[-1] == pair.plain.scaler.get_scale()
     pair.assert_same_weights()
     assert min(scales) < 2**21, "no update was skipped"
-    assert pair.used == IN_FP32 - {"update"} | {"merge"}, pair.ours.explain()
+    assert pair.used == IN_FP32 - {"update"}, pair.ours.explain()
 
 
 def test_the_update_reads_narrow_gradients(gpu):
     pair = Pair(build("bert", gpu), autocast=torch.float16, tolerance=0.05)
-    assert pair.train(text(seed, gpu) for seed in range(3)).used == IN_FP32 | {"merge", "fuse"}
+    assert pair.train(text(seed, gpu) for seed in range(3)).used == IN_FP32 | {"fuse"}
 
 
 def test_two_hundred_steps_follow_one_cycle_over_several_groups(gpu):
@@ -177,7 +178,7 @@ def test_evaluating_saving_and_loading_between_steps(gpu, tmp_path):
     for model in pair.models:
         model.transformer.h[0].mlp.c_fc.weight.data.mul_(3)  # which no version counter sees
     pair.train([text(4, gpu)])
-    assert pair.used == IN_FP32
+    assert pair.used == IN_FP32 - {"merge"}
     assert attributes == [set(vars(module)) for module in pair.models[0].modules()]
     assert all(weight.grad is None for weight in pair.models[0].parameters())
 

@@ -8,6 +8,8 @@ from torch import Tensor, fx
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
+_MOST_COPIED = 2**19  # entries of a weight whose copy costs less than a product of its own
+
 
 @dataclass
 class Layer:
@@ -26,10 +28,19 @@ class Layer:
         return [self.weight, self.bias] if self.bias else [self.weight]
 
     @property
-    def may_cast_early(self) -> bool:
-        """Autocast copies its weights, and nothing else in the graph can write to them before."""
-        cast_anyway = example(self.node).dtype != example(self.weight).dtype
-        return cast_anyway and all(len(node.users) == 1 for node in self.parameters)
+    def may_read_early(self) -> bool:
+        """Nothing else in the graph can write to its weights before."""
+        return all(len(node.users) == 1 for node in self.parameters)
+
+    @property
+    def is_cast(self) -> bool:
+        """Then autocast copies its weights anyway."""
+        return bool(example(self.node).dtype != example(self.weight).dtype)
+
+    @property
+    def is_cheap_to_copy(self) -> bool:
+        entries = example(self.weight).numel()
+        return self.is_cast or (isinstance(entries, int) and entries <= _MOST_COPIED)
 
 
 def example(node: fx.Node) -> Any:
@@ -44,11 +55,22 @@ def groups_in(graph: fx.Graph, merge: bool) -> list[list[Layer]]:
         output, weight = example(layer.node), example(layer.weight)
         # An idle part of a product would get zeros for a gradient, and then weight decay.
         idle = output.requires_grad and layer.node not in given_gradients
-        free = merge and layer.may_cast_early and not (layer.input_major or output._version or idle)
+        movable = layer.may_read_early and layer.is_cheap_to_copy
+        free = merge and movable and not (layer.input_major or output._version or idle)
         bias = example(layer.bias).requires_grad if layer.bias else None
-        alike = (layer.input, output.dtype, output.requires_grad, weight.dtype, weight.requires_grad, bias)
+        kinds = [(tensor.dtype, tensor.requires_grad) for tensor in (example(layer.input), output, weight)]
+        alike = (_before_cast(layer.input), *kinds, bias)
         groups.setdefault(alike if free else layer.node, []).append(layer)
     return list(groups.values())
+
+
+def _before_cast(node: fx.Node) -> fx.Node:
+    """LoRA's adapters each cast the same input for themselves."""
+    if node.op != "call_method" or node.target not in ("to", "float", "type"):
+        return node
+    source = cast("fx.Node", node.args[0])
+    same_values = example(source).device == example(node).device and not example(source)._version
+    return source if same_values else node
 
 
 def may_use_strides(graph: fx.Graph) -> bool:

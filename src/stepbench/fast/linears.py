@@ -80,9 +80,8 @@ def _cast_together(graph: fx.Graph, groups: list[list[Layer]], defer: bool) -> d
     layers = [layer for group in groups for layer in group]
     by_type: dict[torch.dtype, list[fx.Node]] = {}
     for layer in layers:
-        if layer.may_cast_early and (
-            defer or not any(example(one).requires_grad for one in layer.parameters)
-        ):
+        outside_autograd = defer or not any(example(one).requires_grad for one in layer.parameters)
+        if layer.is_cast and layer.may_read_early and outside_autograd:
             by_type.setdefault(example(layer.node).dtype, []).extend(layer.parameters)
     found: dict[fx.Node, fx.Node] = {}
     for dtype, nodes in by_type.items():

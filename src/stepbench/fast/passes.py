@@ -134,7 +134,9 @@ class Passes:
             if not regions.backend.graphs:
                 idle["compile"] = "torch.compile compiled nothing"
             if not regions.backend.merged:
-                idle["merge"] = "it found no linear layer in a compiled block whose weight autocast casts"
+                idle["merge"] = (
+                    "no compiled block has weights that autocast casts, or small ones with one input"
+                )
         if head is None:
             idle["head"] = "no plain linear layer outside the repeated blocks widens its input"
         elif not head.fused:
