@@ -1,9 +1,10 @@
 """Which architectures take a step: all in transformers' mappings, shrunk, and one of each timm family.
 
-python benchmarks/architectures.py [--jobs N] [--task NAME] [MODEL_TYPE...]
+python benchmarks/architectures.py [--jobs N] [--task NAME] [--estimate] [MODEL_TYPE...]
 
 Each is first trained by plain PyTorch where the task has obvious inputs. Then stepbench plans,
 assembles and steps it from its config file, as `run` does. The target is for those that train plainly.
+With --estimate, each that steps must be estimated too.
 """
 
 import argparse
@@ -27,12 +28,13 @@ import transformers.modeling_layers
 from shrink import shrink
 
 from stepbench.core.errors import summary
-from stepbench.core.job import MachineJob, ModelJob
+from stepbench.core.job import EstimateJob, MachineJob, ModelJob
 from stepbench.study import grid
 from stepbench.study.request import make_request
 from stepbench.study.survey import Surveyed
 from stepbench.worker.assemble import assemble
 from stepbench.worker.describe import describe_machine, describe_model
+from stepbench.worker.estimate_task import estimate_row
 from stepbench.workloads.hf.tasks import TASKS
 
 TARGET, TARGETED = 0.9, ("causal LM", "masked LM", "seq2seq LM", "image classification")
@@ -75,27 +77,34 @@ def plain_step(task, fields):
     loss.backward()
 
 
-def stepbench_step(model, **options):
-    request = make_request([model], {"device": "cpu", "batch": 2, "audio_seconds": 1, **options})
-    settings, spec = request.settings, request.models[0]
-    facts = describe_machine(MachineJob(settings=settings, optimizers=["adamw"], optimizer_args=[{}]))
+def stepbench_step(model, command="run", **options):
+    options |= {"device": "cpu"} if command == "run" else {}
+    request = make_request([model], {"batch": 2, "audio_seconds": 1, **options}, command)
+    settings, spec, target = request.settings, request.models[0], request.target
+    job = MachineJob(settings=settings, optimizers=["adamw"], optimizer_args=[{}], target=target)
+    facts = describe_machine(job)
     described = describe_model(ModelJob(settings=settings, model=spec, sets=[{}], fed=True))
     (planned,) = grid.plan(request, facts, [Surveyed(spec, described.facts)])
+    if target:
+        estimate_row(
+            EstimateJob(settings=settings, id="", model=spec, variant=planned.variant, target=target)
+        )
+        return
     step = assemble(spec, planned.variant, settings, torch.device("cpu")).step
     step()
     if not step.last_loss.isfinite():
         raise ValueError("the loss is not finite")
 
 
-def step_from_file(fields):
+def step_from_file(fields, command="run"):
     with tempfile.TemporaryDirectory() as folder:
         (Path(folder) / "config.json").write_text(json.dumps(fields))
         try:
-            stepbench_step(folder, seq=SEQ)
+            stepbench_step(folder, command, seq=SEQ)
         except Exception as error:
             if not (advised := re.search(r"Use --seq (\d+)", str(error))):
                 raise
-            stepbench_step(folder, seq=int(advised[1]))
+            stepbench_step(folder, command, seq=int(advised[1]))
 
 
 def failure(function, *arguments):
@@ -122,14 +131,28 @@ def try_one(task, name, class_name):
     return built, False if task in TARGETED else None, why
 
 
-def in_processes(cases, jobs):
+def try_estimate(task, name, class_name):
+    """Like try_one, with `run` in the place of plain PyTorch. It is only asked where the estimate fails."""
+    if task == "timm":
+        step, model = stepbench_step, f"timm:{name}"
+    else:
+        step, model = step_from_file, None
+        with contextlib.suppress(Exception):
+            model = next(shrunk_configs(name, class_name))
+    if model is None:
+        return False, False, "no small config of it can be built"
+    why = failure(step, model, "estimate")
+    return True, why is None or failure(step, model, "run") is None, why
+
+
+def in_processes(attempt, cases, jobs):
     """A fresh fork for each, since some crash or hang."""
 
     def child(case, pipe):
         for stream in (1, 2):
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
         torch.set_num_threads(1)
-        pipe.send(try_one(*case))
+        pipe.send(attempt(*case))
 
     waiting, running = collections.deque(cases), {}
     while waiting or running:
@@ -172,6 +195,7 @@ def main():
     parser.add_argument("names", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--task", action="append")
     parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()))
+    parser.add_argument("--estimate", action="store_true")
     args = parser.parse_args()
     cases = [
         case
@@ -180,22 +204,25 @@ def main():
     ]
     gc.freeze()  # or every fork copies all that was imported
     counts = collections.defaultdict(collections.Counter)
-    for (task, name, class_name), (built, plain, why) in in_processes(cases, args.jobs):
+    attempt = try_estimate if args.estimate else try_one
+    for (task, name, class_name), (built, plain, why) in in_processes(attempt, cases, args.jobs):
         counts[task].update(all=1, built=int(built), plain=int(bool(plain)), works=int(why is None))
         if why:
             blame = "unbuilt" if not built else "plain fails" if plain is False else "FAILS"
             print(f"{blame}: {task}, {name} ({class_name}): {why}", flush=True)
 
     print(f"\ntransformers {transformers.__version__}, timm {timm.__version__}, torch {torch.__version__}\n")
-    print(
-        "| task | classes | built | train in plain PyTorch | step in stepbench | share |\n" + "|---" * 6 + "|"
+    columns = (
+        "step in stepbench | estimated" if args.estimate else "train in plain PyTorch | step in stepbench"
     )
+    print(f"| task | classes | built | {columns} | share |\n" + "|---" * 6 + "|")
     missed = False
     for task, count in counts.items():
-        base = count["plain"] if task in TARGETED else count["built"]
+        compared = args.estimate or task in TARGETED
+        base = count["plain"] if compared else count["built"]
         share = count["works"] / (base or 1)
         missed |= task in TARGETED and share < TARGET
-        plain = count["plain"] if task in TARGETED else ""
+        plain = count["plain"] if compared else ""
         print(f"| {task} | {count['all']} | {count['built']} | {plain} | {count['works']} | {share:.0%} |")
     return missed
 

@@ -7,7 +7,7 @@ from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.version import __version__
 
 if TYPE_CHECKING:
-    from stepbench.api import optim, run
+    from stepbench.api import estimate, optim, run
     from stepbench.core.results import Results, Row
     from stepbench.core.store import load
     from stepbench.inprocess.compiled import CompiledStep, compile_step
@@ -21,6 +21,7 @@ __all__ = [
     "UsageError",
     "__version__",
     "compile_step",
+    "estimate",
     "load",
     "measure",
     "optim",
@@ -33,6 +34,7 @@ _HOMES = {
     "Results": "core.results",
     "Row": "core.results",
     "compile_step": "inprocess.compiled",
+    "estimate": "api",
     "load": "core.store",
     "measure": "inprocess.measure",
     "optim": "api",

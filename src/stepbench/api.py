@@ -1,6 +1,5 @@
 """The commands as Python functions."""
 
-import sys
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
@@ -8,10 +7,10 @@ from typing import Any, TypeAlias, TypeVar
 from rich.console import Console
 
 from stepbench.core.results import Results
-from stepbench.report.progress import ConsoleProgress
+from stepbench.report.progress import ConsoleProgress, NoticesOnly
 from stepbench.report.terminal import print_plan
 from stepbench.study.commands import Command
-from stepbench.study.progress import Listener
+from stepbench.study.estimates import EstimateStudy
 from stepbench.study.request import make_request
 from stepbench.study.runner import Study
 
@@ -19,11 +18,6 @@ _T = TypeVar("_T")
 # One value or several, each as itself or as the text that the flag takes.
 Values: TypeAlias = _T | str | Sequence[_T | str | None] | None
 Assignments: TypeAlias = Mapping[str, Any] | str | Sequence[str] | None
-
-
-class _NoticesOnly(Listener):
-    def notice(self, text: str) -> None:
-        print(f"stepbench: {text}", file=sys.stderr)
 
 
 def run(
@@ -103,11 +97,51 @@ def optim(
     return _study("optim", **locals())
 
 
+def estimate(
+    *models: str | Path | Sequence[str | Path],
+    batch: Values[int] = None,
+    seq: Values[int] = None,
+    image_size: Values[int] = None,
+    audio_seconds: Values[float] = None,
+    padding: Values[float] = None,
+    phases: Values[str] = None,
+    precision: Values[str] = None,
+    attention: Values[str] = None,
+    compile: Values[str] = None,
+    fullgraph: bool | None = None,
+    optimizer: Values[str] = None,
+    optimizer_arg: Assignments = None,
+    optimizer_impl: Values[str] = None,
+    train: Values[str] = None,
+    checkpointing: Values[bool] = None,
+    accumulate: Values[int] = None,
+    clip: Values[float] = None,
+    loss: Values[str] = None,
+    set: Assignments = None,
+    gpu: str | None = None,
+    gpu_memory: int | str | None = None,
+    max_batch: bool | None = None,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    timeout: float | None = None,
+    seed: int | None = None,
+    trust_remote_code: bool | None = None,
+    dry_run: bool | None = None,
+    progress: bool = True,
+) -> Results:
+    """Predict each variant's peak memory on a GPU, and whether it fits, with no GPU and no weights.
+
+    The keywords are the flags of `stepbench estimate`, and behave as those of `run`. `gpu_memory` is in
+    bytes, or text such as "40GB".
+    """
+    return _study("estimate", **locals())
+
+
 def _study(command: Command, models: Sequence[Any], progress: bool, **options: Any) -> Results:
     named = [model for entry in models for model in (entry if isinstance(entry, list | tuple) else [entry])]
     request = make_request(named, options, command)
-    with ConsoleProgress() if progress else _NoticesOnly() as listener:
-        study = Study(request, listener)
+    with ConsoleProgress() if progress else NoticesOnly() as listener:
+        study = (EstimateStudy if command == "estimate" else Study)(request, listener)
         results = study.run()
     if request.settings.dry_run:
         print_plan(study.planned_rows, Console(highlight=False))

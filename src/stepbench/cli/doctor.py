@@ -18,7 +18,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from rich.table import Table
 
     from stepbench.core.job import DoctorJob
-    from stepbench.report.terminal import plain
+    from stepbench.report.tables import plain
     from stepbench.study.launcher import Launcher
 
     with Launcher() as launcher:

@@ -1,4 +1,4 @@
-"""What `run` and `optim` share: a grid's flags, running it, and the exit status."""
+"""What `run`, `optim` and `estimate` share: a grid's flags, running it, and the exit status."""
 
 import argparse
 import time
@@ -45,13 +45,14 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
 
     from stepbench.report.progress import ConsoleProgress
     from stepbench.report.terminal import print_plan, print_results
+    from stepbench.study.estimates import EstimateStudy
     from stepbench.study.request import make_request
     from stepbench.study.runner import Study
 
     options = vars(arguments)
     request = make_request(options.pop("models"), options, command)
     console, progress = Console(highlight=False), ConsoleProgress()
-    study = Study(request, progress, started)
+    study = (EstimateStudy if command == "estimate" else Study)(request, progress, started)
     try:
         with progress:
             results = study.run()
@@ -60,7 +61,7 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
         if any(row.status == "ok" for row in study.results.rows):
             print_results(study.results, console)
         if isinstance(error, KeyboardInterrupt):
-            saved = request.settings.out and study.results.rows
+            saved = request.settings.out and study.results.rows and "resume" in SETTINGS_OF[command]
             progress.notice(
                 "Interrupted." + (" Run the same command with --resume to finish." if saved else "")
             )

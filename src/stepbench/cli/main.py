@@ -8,11 +8,11 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepbench.cli import doctor, models, optim, run
+from stepbench.cli import doctor, estimate, models, optim, run
 from stepbench.core.errors import StepbenchError, UsageError, unknown
 from stepbench.core.version import __version__
 
-_COMMANDS = {"run": run, "optim": optim, "models": models, "doctor": doctor}
+_COMMANDS = {"run": run, "optim": optim, "estimate": estimate, "models": models, "doctor": doctor}
 _BROKEN_PIPE = 128 + 13
 
 

@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from stepbench.core.gpus import Target
 from stepbench.core.model_spec import Kind, ModelSpec
 from stepbench.core.results import Fingerprint, Row, Status, Variant
 from stepbench.core.settings import Settings
@@ -18,6 +19,7 @@ class MachineJob(BaseModel):
     optimizers: list[str]
     optimizer_args: list[dict[str, Any]]
     copy_rate: bool = False
+    target: Target | None = None  # stands in for this machine's device
 
 
 class ModelJob(BaseModel):
@@ -28,6 +30,7 @@ class ModelJob(BaseModel):
     model: ModelSpec
     sets: list[dict[str, Any]]
     fed: bool  # whether it needs inputs and a loss
+    target: Target | None = None
 
 
 class DoctorJob(BaseModel):
@@ -47,7 +50,16 @@ class RowJob(BaseModel):
     cold: bool = True  # the row's compiler caches are still empty
 
 
-Job = MachineJob | ModelJob | DoctorJob | RowJob
+class EstimateJob(BaseModel):
+    task: Literal["estimate"] = "estimate"
+    settings: Settings
+    id: str
+    model: ModelSpec
+    variant: Variant
+    target: Target
+
+
+Job = MachineJob | ModelJob | DoctorJob | RowJob | EstimateJob
 
 
 class ModelFacts(BaseModel):
@@ -77,6 +89,7 @@ class OptimizerFacts(BaseModel):
 class Facts(BaseModel):
     device: str
     bf16: bool
+    gpu: Target | None = None
     environment: dict[str, Any]
     optimizers: dict[str, OptimizerFacts]
 

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -71,6 +72,17 @@ def positive(raw: object) -> float:
     if value <= 0:
         raise UsageError(f"{raw} is out of range: it must be above 0.")
     return value
+
+
+def memory_size(raw: object) -> int:
+    """Bytes. A bare number is bytes too, but a small one is more likely a forgotten unit."""
+    found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *(?:([kmgt])(i?)b|b)?", word(raw))
+    if not found:
+        raise UsageError(f"{raw!r} is not a size, such as 40GB or 24GiB.")
+    size: float = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if not 10**6 <= size <= 10**18:
+        raise UsageError(f"{raw} is out of range: give a size with its unit, such as 40GB or 24GiB.")
+    return round(size)
 
 
 def literal(text: str) -> Any:

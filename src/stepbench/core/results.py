@@ -12,7 +12,9 @@ FORMAT = 1
 Variant = dict[str, Any]
 Status = Literal["ok", "oom", "unsupported", "timeout", "crashed", "error"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
+Fits = Literal["yes", "no", "marginal"]
 PHASES = ("forward", "backward", "optimizer")
+KINDS = ("parameters", "gradients", "optimizer_state", "activations", "temporaries")
 
 
 class Record(BaseModel):
@@ -28,6 +30,15 @@ class Timing(Record):
     high: float | None = None
 
 
+class ModuleMemory(Record):
+    """What a module holds at the peak, without its children."""
+
+    name: str
+    """With * for a layer's number: the figures are of all layers together."""
+    held_bytes: int
+    by_kind: dict[str, int]
+
+
 class Memory(Record):
     peak_bytes: int | None = None
     """The peak of live tensor memory in a steady step; under CUDA graphs, during capture."""
@@ -39,6 +50,21 @@ class Memory(Record):
     """The peak within each phase."""
     by_kind: dict[str, int | None] = Field(default_factory=dict)
     """Each kind of tensor at its largest. They do not all exist at once."""
+    peak_phase: str | None = None
+    """In an estimate, the phase in which the peak falls."""
+    at_peak: dict[str, int] | None = None
+    """In an estimate, each kind of tensor at the moment of the peak. They add up to it."""
+    modules: list[ModuleMemory] | None = None
+    """In an estimate, those that hold the most at the peak."""
+
+
+class Remedy(Record):
+    """A change that makes an estimated row fit."""
+
+    changes: Variant
+    peak_bytes: int
+    process_bytes: int
+    same_mathematics: bool
 
 
 class Speedup(Record):
@@ -190,6 +216,14 @@ class Row(Record):
     compilation: Compilation | None = None
     processes: list[Process] = Field(default_factory=list)
     fingerprint: Fingerprint | None = Field(default=None, repr=False)
+    fits: Fits | None = None
+    """In an estimate, whether the whole process fits the target GPU."""
+    max_batch: int | None = None
+    """With --max-batch, the largest batch that is sure to fit; 0 if none is."""
+    remedies: list[Remedy] | None = None
+    """Where an estimate is not sure to fit, the least invasive changes that make it."""
+    floor_ms: float | None = None
+    """In an estimate, the step time that the target's datasheet rates allow at best. No prediction."""
     log: str | None = None
     """The end of a failed process's output."""
 

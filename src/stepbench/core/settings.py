@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from pathlib import Path
 from typing import Any
 
-from stepbench.core import parse
+from stepbench.core import gpus, parse
 from stepbench.core.errors import UsageError, unknown
 
 
@@ -39,6 +39,11 @@ def _path(raw: object) -> Path:
 @dataclass(frozen=True)
 class Settings:
     device: str = _setting("auto", _device, "DEVICE", "cpu, cuda or cuda:N (default: cuda if there is one)")
+    gpu: str | None = _setting(None, gpus.parse_gpu, "NAME", f"the GPU to fit: {', '.join(gpus.GPUS)}")
+    gpu_memory: int | None = _setting(
+        None, parse.memory_size, "SIZE", "the memory that the whole process must fit, such as 40GB or 24GiB"
+    )
+    max_batch: bool = _setting(False, parse.switch, None, "find the largest batch that fits")
     out: Path | None = _setting(None, _path, "FILE.json", "save the results, after every process")
     resume: bool = _setting(False, parse.switch, None, "keep what --out holds and run the rest")
     trace: Path | None = _setting(

@@ -7,6 +7,8 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+_FUSED_ATTENTION = "_scaled_dot_product"
+
 
 class FlopCounter(TorchDispatchMode):
     """Unlike torch's own counter, it counts fused attention and experts, and never recomputation."""
@@ -24,21 +26,25 @@ class FlopCounter(TorchDispatchMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         name = func.overloadpacket.__name__
-        fused_attention = name.startswith("_scaled_dot_product")
-        self.saw_sdpa |= fused_attention or name == "_safe_softmax"  # the math kernel's own softmax
+        # The math kernel has a softmax of its own.
+        self.saw_sdpa |= name.startswith(_FUSED_ATTENTION) or name == "_safe_softmax"
+        self.saw_grouped_product |= "grouped_mm" in name
         # Autograd runs with gradients off, and turns them on only to recompute a checkpoint.
-        if self.in_backward and torch.is_grad_enabled():
-            return result
-        if fused_attention:
-            self.flops += _attention_flops(args, backward=name.endswith("_backward"))
-        elif name == "convolution_backward":
-            self.flops += _convolution_backward_flops(args)
-        elif "grouped_mm" in name:  # torch's, or transformers' stand-in, whose backward gives both gradients
-            self.saw_grouped_product = True
-            self.flops += _grouped_flops(*args[:2]) * (2 if name.endswith("backward") else 1)
-        elif formula := flop_registry.get(func.overloadpacket):
-            self.flops += formula(*args, **kwargs, out_val=result)
+        if not (self.in_backward and torch.is_grad_enabled()):
+            self.flops += product_flops(func, args, kwargs, result)
         return result
+
+
+def product_flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
+    name = func.overloadpacket.__name__
+    if name.startswith(_FUSED_ATTENTION):
+        return _attention_flops(args, backward=name.endswith("_backward"))
+    if name == "convolution_backward":
+        return _convolution_backward_flops(args)
+    if "grouped_mm" in name:  # torch's, or transformers' stand-in, whose backward gives both gradients
+        return _grouped_flops(*args[:2]) * (2 if name.endswith("backward") else 1)
+    formula = flop_registry.get(func.overloadpacket)
+    return int(formula(*args, **kwargs, out_val=result)) if formula else 0
 
 
 def _attention_flops(args: Sequence[Any], backward: bool) -> int:

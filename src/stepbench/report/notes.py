@@ -1,26 +1,26 @@
 """What a table cannot hold: failures, warnings, advice and the cost of compiling."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from stepbench.core.results import Row
 from stepbench.report.labels import Labels, figure
 
 
-def notes(rows: Sequence[Row], labels: Labels) -> list[tuple[str, str]]:
+def notes(
+    rows: Sequence[Row], labels: Labels, of_good_row: Callable[[Row, Labels], Iterator[str]] | None = None
+) -> list[tuple[str, str]]:
     """Pairs of row numbers and text. Rows with the same note share one."""
     numbers: dict[str, list[int]] = {}
     for row in rows:
-        for text in _row_notes(row, labels):
+        good = row.status == "ok"
+        for text in (of_good_row or _measured)(row, labels) if good else [f"{row.status}: {row.reason}"]:
             numbers.setdefault(text, []).append(labels.number(row.id))
     return [
         ("all" if len(found) == len(labels) > 2 else _ranges(found), text) for text, found in numbers.items()
     ]
 
 
-def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
-    if row.status != "ok":
-        yield f"{row.status}: {row.reason}"
-        return
+def _measured(row: Row, labels: Labels) -> Iterator[str]:
     check = row.check
     if check.verdict == "mismatch":
         found = [entry for entry in (check.loss, check.gradients, check.update) if entry]

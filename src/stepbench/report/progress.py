@@ -1,6 +1,7 @@
 """Progress on stderr: a status line in a terminal, and a line for each process in a log."""
 
 import statistics
+import sys
 import time
 from typing import Self
 
@@ -9,15 +10,33 @@ from rich.live import Live
 from rich.text import Text
 
 from stepbench.core.results import Row
-from stepbench.report.labels import Labels, duration, figure
-from stepbench.report.terminal import plain
+from stepbench.report.labels import Labels, duration, figure, size
+from stepbench.report.tables import plain
 from stepbench.study.progress import Listener
 
 
-class ConsoleProgress(Listener):
+class NoticesOnly(Listener):
     def __init__(self) -> None:
-        self._console = Console(stderr=True, highlight=False)
         self._labels = Labels([])
+
+    def notice(self, text: str) -> None:
+        print(f"stepbench: {text}", file=sys.stderr)
+
+    def planned(self, rows: list[Row]) -> None:
+        self._labels = Labels(rows)
+
+    def hopeless(self, estimate: Row, capacity: int) -> None:
+        self.notice(
+            f"{self._labels.whole(estimate)} will not fit: its peak is about "
+            f"{size(estimate.memory.peak_bytes)}, and the GPU has {size(capacity)}. "
+            "`stepbench estimate` lists what would fit."
+        )
+
+
+class ConsoleProgress(NoticesOnly):
+    def __init__(self) -> None:
+        super().__init__()
+        self._console = Console(stderr=True, highlight=False)
         self._doing, self._since = "", time.monotonic()
         self._seconds_left: float | None = None
         # Once a second: the parent must leave the CPU to the worker.
@@ -43,13 +62,13 @@ class ConsoleProgress(Listener):
     def preparing(self) -> None:
         self._begin("importing torch and checking the request", None)
 
-    def planned(self, rows: list[Row]) -> None:
-        self._labels = Labels(rows)
-
     def started(self, row: Row, round_index: int, done: int, left: int, seconds_left: float | None) -> None:
         self._begin(
             f"[{done + 1}/{done + left}] round {round_index + 1}, {self._labels.whole(row)}", seconds_left
         )
+
+    def estimating(self, row: Row, done: int, rows: int) -> None:
+        self._begin(f"[{done + 1}/{rows}] {self._labels.whole(row)}", None)
 
     def finished(self, row: Row) -> None:
         if row.status != "ok":

@@ -5,13 +5,17 @@ from typing import Literal
 from stepbench.axes import AXES
 from stepbench.core.settings import SETTINGS
 
-Command = Literal["run", "optim"]
+Command = Literal["run", "optim", "estimate"]
+
+_TARGET = ("gpu", "gpu_memory", "max_batch")
 
 AXES_OF: dict[Command, list[str]] = {
     "run": list(AXES),
     "optim": ["precision", "optimizer", "optimizer_arg", "optimizer_impl", "train", "set"],
+    "estimate": list(AXES),
 }
 SETTINGS_OF: dict[Command, list[str]] = {
-    "run": [name for name in SETTINGS if name != "trace"],
-    "optim": [name for name in SETTINGS if name != "weights"],
+    "run": [name for name in SETTINGS if name not in ("trace", *_TARGET)],
+    "optim": [name for name in SETTINGS if name not in ("weights", *_TARGET)],
+    "estimate": [*_TARGET, "out", "timeout", "seed", "trust_remote_code", "dry_run"],
 }

@@ -3,13 +3,14 @@
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from stepbench.axes import AXES, row_id
 from stepbench.axes.base import KeyedAxis
 from stepbench.core.errors import NotForThisModel, UsageError, unknown
 from stepbench.core.job import Context, Facts, Outcome
 from stepbench.core.model_spec import ModelSpec
-from stepbench.core.results import Variant
+from stepbench.core.results import Row, Variant
 from stepbench.core.settings import flag
 from stepbench.study.request import Request
 from stepbench.study.survey import Surveyed
@@ -21,6 +22,12 @@ class Planned:
     model: ModelSpec
     variant: Variant
     failure: Outcome | None = None  # known before it runs
+
+    def blank_row(self, source: Literal["measured", "estimated"] = "measured") -> Row:
+        row = Row(id=self.id, model=self.model.name, variant=self.variant, source=source)
+        if failure := self.failure:
+            row.status, row.reason, row.log = failure.status, failure.reason, failure.log
+        return row
 
 
 def plan(request: Request, facts: Facts, models: Sequence[Surveyed]) -> list[Planned]:

@@ -85,6 +85,8 @@ class Launcher:
             cache = self._scratch / f"cache-{job.id[-10:]}"
             environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
             self._warm.add(job.id)
+        elif getattr(job, "target", None):
+            environment = {"CUDA_VISIBLE_DEVICES": ""}  # an estimate leaves real GPUs alone
         try:
             self._send({"folder": str(folder), "timeout": timeout, "environment": environment})
             self._worker = self._receive()["pid"]

@@ -27,7 +27,7 @@ class Ledger:
         # A row that ran out of time gets another chance.
         kept = {row.id: row for row in (earlier.rows if earlier else ()) if row.status != "timeout"}
         self.planned = {entry.id: entry for entry in planned}
-        self.rows = [kept.get(entry.id) or _blank(entry) for entry in planned]
+        self.rows = [kept.get(entry.id) or entry.blank_row() for entry in planned]
         # Only an interrupted round is finished. A new row would be paired with a baseline from another day.
         self._old_round = self.last_round if any(row.processes for row in self.rows) else None
         self._interrupted = set(earlier.unfinished if earlier else ())
@@ -110,7 +110,7 @@ class Ledger:
 
     def _fail(self, row: Row, status: Status, reason: str) -> None:
         """Earlier rounds keep their raw samples, but a failed row states no figure."""
-        failed = _blank(self.planned[row.id])
+        failed = self.planned[row.id].blank_row()
         failed.status, failed.reason, failed.processes = status, reason, row.processes
         _become(row, failed)
 
@@ -136,13 +136,6 @@ def _rule(rounds: int | None, earlier: Results | None) -> Rule:
         earlier.settings.get("sequential") or earlier.settings.get("rounds") != rounds
     )
     return Rule(rounds, sequential=rounds is None or bool(looked))
-
-
-def _blank(planned: Planned) -> Row:
-    row = Row(id=planned.id, model=planned.model.name, variant=planned.variant)
-    if failure := planned.failure:
-        row.status, row.reason, row.log = failure.status, failure.reason, failure.log
-    return row
 
 
 def _become(row: Row, other: Row) -> None:

@@ -11,7 +11,7 @@ from stepbench.axes import AXES
 from stepbench.axes.base import KeyedAxis, require_small_grid
 from stepbench.axes.optimizer import IMPLEMENTATIONS
 from stepbench.axes.phases import OPTIMIZER_ALONE
-from stepbench.core import parse
+from stepbench.core import gpus, parse
 from stepbench.core.errors import UsageError, summary, unknown
 from stepbench.core.files import read_text
 from stepbench.core.model_list import expand
@@ -28,6 +28,13 @@ class Request:
     models: list[ModelSpec]
     axes: dict[str, list[Any]]  # only those that the user named
     settings: Settings
+
+    @property
+    def target(self) -> gpus.Target | None:
+        """The GPU to pretend."""
+        return (
+            gpus.target(self.settings.gpu, self.settings.gpu_memory) if self.command == "estimate" else None
+        )
 
     def values(self, axis: str) -> list[Any]:
         usual = _OPTIM_DEFAULTS.get(axis) if self.command == "optim" else None
@@ -74,6 +81,8 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
     request = Request(command, specs, axes, Settings(**settings))
     if request.settings.resume and request.settings.out is None:
         raise UsageError("--resume needs --out, the file to go on with.")
+    if request.settings.max_batch and not (request.settings.gpu or request.settings.gpu_memory):
+        raise UsageError("--max-batch needs --gpu or --gpu-memory.")
     return request
 
 

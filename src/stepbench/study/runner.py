@@ -1,8 +1,6 @@
 """Running a grid in interleaved rounds of fresh processes."""
 
-import contextlib
 import dataclasses
-import datetime
 import itertools
 import time
 from collections.abc import Iterator
@@ -10,75 +8,51 @@ from typing import Literal
 
 from stepbench.axes import uses_compiler
 from stepbench.core.errors import UsageError
-from stepbench.core.job import RowJob
-from stepbench.core.results import Results, Row
-from stepbench.study import grid
-from stepbench.study.commands import SETTINGS_OF
+from stepbench.core.job import Facts, RowJob
+from stepbench.core.results import Row
+from stepbench.study import foresight
+from stepbench.study.base import GridStudy
 from stepbench.study.durations import Durations
+from stepbench.study.estimator import Estimator
+from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher, OutOfTime
 from stepbench.study.ledger import Ledger
-from stepbench.study.out_file import OutFile, prepare_trace_folder
-from stepbench.study.progress import Listener
-from stepbench.study.request import Request
-from stepbench.study.survey import preload_for_rows, survey
+from stepbench.study.survey import preload_for_rows
+
+_SHARE_FOR_ESTIMATES = 0.05  # of --time-limit
 
 
-class Study:
-    """`results` is kept whole at every moment, so it is of use after Ctrl-C too."""
-
-    def __init__(self, request: Request, listener: Listener, started: float | None = None) -> None:
-        self._request, self._settings, self._listener = request, request.settings, listener
-        limit = self._settings.time_limit
-        self._deadline = (started or time.monotonic()) + limit if limit else float("inf")
-        self._out = (
-            OutFile(self._settings.out, self._settings.resume, listener.notice)
-            if self._settings.out
-            else None
-        )
-        if self._settings.trace and not self._settings.dry_run:
-            prepare_trace_folder(self._settings.trace)
+class Study(GridStudy):
+    def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[Planned]) -> None:
         self._durations = Durations()
         self._input_errors: list[str | None] = []
-        self.planned_rows: list[Row] = []
-        self.results = Results(
-            command=request.command,
-            environment={"started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")},
-            settings={
-                name: value
-                for name, value in dataclasses.asdict(self._settings).items()
-                if name in SETTINGS_OF[request.command] and name not in ("out", "trace", "resume", "dry_run")
-            },
-            rows=[],
-        )
-
-    def run(self, launcher: Launcher | None = None) -> Results:
-        """A launcher that is passed in stays open, so that several studies can share its imports."""
-        with contextlib.nullcontext(launcher) if launcher else Launcher() as active:
-            active.deadline = self._deadline
-            ledger = self._prepare(active)
-            if not self._settings.dry_run:
-                self._run_rounds(active, ledger)
-        return self.results
-
-    def _prepare(self, launcher: Launcher) -> Ledger:
-        self._listener.preparing()
-        facts, models = survey(self._request, launcher)
-        planned = grid.plan(self._request, facts, models)
-        for notice in grid.idle_axes(self._request, planned):
-            self._listener.notice(notice)
-
-        self.results.environment.update(facts.environment)
-        self.results.environment["models"] = {
-            one.spec.name: one.facts[0].digest for one in models if one.facts
-        }
         earlier = self._out.resumable(self.results, {entry.id for entry in planned}) if self._out else None
         ledger = Ledger(self.results, planned, self._settings.rounds, earlier)
         self.planned_rows = ledger.rows
         self._listener.planned(ledger.rows)
-        if not self._settings.dry_run:
-            preload_for_rows(self._request, launcher, any(uses_compiler(entry.variant) for entry in planned))
-            self.results.environment["start_method"] = launcher.start_method
-        return ledger
+        if self._settings.dry_run:
+            self._foresee(launcher, facts, ledger)
+            return
+        preload_for_rows(self._request, launcher, any(uses_compiler(entry.variant) for entry in planned))
+        self.results.environment["start_method"] = launcher.start_method
+        self._foresee(launcher, facts, ledger)
+        self._run_rounds(launcher, ledger)
+
+    def _foresee(self, launcher: Launcher, facts: Facts, ledger: Ledger) -> None:
+        gpu = facts.gpu
+        # Without a fork, each estimate would pay for the imports.
+        if (
+            self._request.command != "run"
+            or not gpu
+            or not gpu.memory_bytes
+            or launcher.start_method != "fork"
+        ):
+            return
+        waiting = [ledger.planned[row.id] for row in ledger.rows if row.status == "ok" and not row.processes]
+        estimator = Estimator(launcher, dataclasses.replace(self._settings, weights="random"), gpu)
+        budget_s = min(foresight.BUDGET_S, _SHARE_FOR_ESTIMATES * (self._deadline - time.monotonic()))
+        for estimate in foresight.hopeless_rows(waiting, estimator, gpu.memory_bytes, budget_s):
+            self._listener.hopeless(estimate, gpu.memory_bytes)
 
     def _run_rounds(self, launcher: Launcher, ledger: Ledger) -> None:
         try:

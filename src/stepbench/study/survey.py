@@ -30,6 +30,7 @@ def survey(request: Request, launcher: Launcher) -> tuple[Facts, list[Surveyed]]
         optimizers=[name or optimizer.DEFAULT for name in request.values("optimizer")],
         optimizer_args=request.values("optimizer_arg"),
         copy_rate=request.command == "optim" and not settings.dry_run,
+        target=request.target,
     )
     outcome = launcher.run(job, timeout)
     if outcome.facts is None:
@@ -47,7 +48,11 @@ def _survey_model(spec: ModelSpec, request: Request, launcher: Launcher, timeout
     if spec.kind == "invalid":
         return Surveyed(spec, [], Outcome(status="error", reason=spec.location))
     job = ModelJob(
-        settings=request.settings, model=spec, sets=request.values("set"), fed=request.command == "run"
+        settings=request.settings,
+        model=spec,
+        sets=request.values("set"),
+        fed=request.command != "optim",
+        target=request.target,
     )
     outcome = launcher.run(job, timeout)
     if outcome.described is None:

@@ -9,7 +9,10 @@ import torch
 from stepbench import workloads
 from stepbench.axes import optimizer
 from stepbench.core.errors import UnsupportedError, UsageError, unknown
+from stepbench.core.gpus import Target
 from stepbench.core.job import Described, Facts, MachineJob, ModelJob, OptimizerFacts
+from stepbench.forecast.disguise import GPU
+from stepbench.forecast.pretence import pretend
 from stepbench.meters.bandwidth import copy_gb_per_s
 from stepbench.worker.machine import choose_device, environment
 
@@ -17,27 +20,39 @@ _SAFE_TO_SHARE = ("torch", "torchvision", "transformers", "peft", "timm")
 
 
 def describe_machine(job: MachineJob) -> Facts:
-    device = choose_device(job.settings.device)
-    optimizers = {name: _describe_optimizer(name, job.optimizer_args, device) for name in job.optimizers}
+    device = choose_device("cpu" if job.target else job.settings.device)
+    about: dict[str, Any] = environment(device)
+    about |= {"copy_gb_per_s": copy_gb_per_s(device)} if job.copy_rate else {}
+    gpu = job.target
+    if gpu:
+        device = GPU
+        about.update(device="cuda", device_name=gpu.name, device_bytes=gpu.memory_bytes)
+    elif device.type == "cuda":
+        gpu = Target(
+            about["device_name"], torch.cuda.get_device_capability(device), about["device_bytes"], True
+        )
+
+    with _on(job.target):
+        optimizers = {name: _describe_optimizer(name, job.optimizer_args, device) for name in job.optimizers}
     accepted = {key: None for facts in optimizers.values() for key in facts.arguments}
     for key in job.optimizer_args[0]:
         if key not in accepted:
             raise UsageError(f"--optimizer-arg: {unknown('hyperparameter', key, accepted)}")
+    bf16 = gpu is None or gpu.capability >= (8, 0)
+    return Facts(device=str(device), bf16=bf16, gpu=gpu, environment=about, optimizers=optimizers)
 
-    return Facts(
-        device=str(device),
-        bf16=device.type == "cpu" or torch.cuda.get_device_capability(device) >= (8, 0),
-        environment=environment(device) | ({"copy_gb_per_s": copy_gb_per_s(device)} if job.copy_rate else {}),
-        optimizers=optimizers,
-    )
+
+def _on(target: Target | None) -> contextlib.AbstractContextManager[object]:
+    return pretend(target) if target else contextlib.nullcontext()
 
 
 def describe_model(job: ModelJob) -> Described:
     already = set(sys.modules)
     spec = workloads.resolve(job.model)
-    found = [
-        workloads.source(spec).describe(spec, overrides, job.settings, job.fed) for overrides in job.sets
-    ]
+    with _on(job.target if spec.kind == "function" else None):  # its file may use the GPU as it is imported
+        found = [
+            workloads.source(spec).describe(spec, overrides, job.settings, job.fed) for overrides in job.sets
+        ]
     if module := sys.modules.get("transformers.modeling_utils"):
         for facts in found:
             facts.attention_names = list(module.AttentionInterface().keys())

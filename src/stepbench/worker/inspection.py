@@ -29,7 +29,7 @@ _OPEN_ATTENTION = (None, "eager", "sdpa")  # whose operators PyTorch's dispatche
 
 def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_process: bool) -> None:
     """Fill in everything about the row that is not a time."""
-    _count_work(row, step)
+    count_work(row, step)
     row.check = _finiteness(step, timed)
     step.last_loss = None
     on_gpu = step.device.type == "cuda"
@@ -40,7 +40,7 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     record_compilation(row, step, timed, trace)
     step.release_graphs()
     saw_sdpa = _count_flops(row, step)
-    _record_attention(row, step, trace, saw_sdpa)
+    record_attention(row, step, trace.sdpa_kernels, saw_sdpa)
 
 
 def trace_with_memory(
@@ -65,7 +65,7 @@ def trace_with_memory(
     return used, trace
 
 
-def _count_work(row: Row, step: Step) -> None:
+def count_work(row: Row, step: Step) -> None:
     row.parameters = sum(weight.numel() for weight in step.weights.values())
     row.trainable_parameters = sum(weight.numel() for weight in step.trainable)
     samples = row.variant["batch"] or count_samples(step.batch)
@@ -207,9 +207,8 @@ def _warn_of_unused_weights(row: Row, step: Step) -> None:
         row.warnings.append(f"{share:.0%} of the trainable parameters got no gradient, such as {largest}.")
 
 
-def _record_attention(row: Row, step: Step, trace: Trace, saw_sdpa: bool) -> None:
+def record_attention(row: Row, step: Step, kernels: list[str], saw_sdpa: bool) -> None:
     requested, implementation = row.variant["attention"], attention_implementation(step.model)
-    kernels = trace.sdpa_kernels
     if implementation not in _OPEN_ATTENTION:
         kernels = [str(implementation)]
     elif not kernels and saw_sdpa:

@@ -13,10 +13,11 @@ from pydantic import TypeAdapter
 
 from stepbench.core.errors import StepbenchError
 from stepbench.core.files import write_atomically
-from stepbench.core.job import DoctorJob, Job, MachineJob, ModelJob, Outcome
+from stepbench.core.job import DoctorJob, EstimateJob, Job, MachineJob, ModelJob, Outcome
 from stepbench.core.protocol import JOB_FILE, OUTCOME_FILE
 from stepbench.worker.describe import describe_machine, describe_model
 from stepbench.worker.doctor import examine
+from stepbench.worker.estimate_task import estimate_row
 from stepbench.worker.failures import classify
 from stepbench.worker.row_task import run_row
 
@@ -44,6 +45,8 @@ def _outcomes(job: Job) -> Iterator[Outcome]:
         yield Outcome(described=describe_model(job))
     elif isinstance(job, DoctorJob):
         yield Outcome(findings=examine())
+    elif isinstance(job, EstimateJob):
+        yield Outcome(row=estimate_row(job))
     else:
         yield from run_row(job)
 

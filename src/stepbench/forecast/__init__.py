@@ -1,0 +1,1 @@
+"""A CUDA step's memory, predicted by running it on tensors that have none."""

@@ -1,0 +1,52 @@
+"""Which module an allocation belongs to."""
+
+import bisect
+import contextlib
+import re
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+OUTSIDE = "(loss and top level)"
+
+
+def family(name: str) -> str:
+    """One name for the same module in every layer."""
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or OUTSIDE
+
+
+class Owners:
+    def __init__(self, model: nn.Module) -> None:
+        self._names = {id(module): family(name) for name, module in model.named_modules()}
+        self._running = [OUTSIDE]
+        # Autograd numbers its nodes in order, so the backward pass can look up who made one.
+        self._first_nodes, self._makers = [0], [OUTSIDE]
+
+    def current(self) -> str:
+        node = torch._C._current_autograd_node()
+        if node is None or len(self._running) > 1:
+            return self._running[-1]
+        return self._makers[bisect.bisect_right(self._first_nodes, node._sequence_nr()) - 1]
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        hooks = nn.modules.module
+        with (
+            hooks.register_module_forward_pre_hook(self._enter),
+            hooks.register_module_forward_hook(self._leave, always_call=True),
+        ):
+            yield
+
+    def _enter(self, module: nn.Module, args: Any) -> None:
+        self._running.append(self._names.get(id(module), self._running[-1]))
+        self._note()
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> None:
+        self._running.pop()
+        self._note()
+
+    def _note(self) -> None:
+        self._first_nodes.append(torch._C._autograd._get_sequence_nr())
+        self._makers.append(self._running[-1])

@@ -1,0 +1,54 @@
+"""Results' shapes where PyTorch has no meta kernel, or one that refuses what CUDA takes."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_map_only
+
+from stepbench.core.errors import UnsupportedError
+
+aten = torch.ops.aten
+_MOST_ENTRIES = 2**26
+
+
+def _grouped_product(left: Any, right: Any, offsets: Any = None, bias: Any = None, dtype: Any = None) -> Any:
+    rows, columns = left.shape[-2], right.shape[-1]
+    groups = [] if left.ndim != right.ndim else [len(offsets if left.ndim == 2 else left)]
+    return left.new_empty([*groups, rows, columns], dtype=dtype)
+
+
+def _ctc_loss(scores: Any, targets: Any, input_lengths: Any, target_lengths: Any, *options: Any) -> Any:
+    frames, batch, _ = scores.shape
+    return scores.new_empty(batch), scores.new_empty(batch, frames, 2 * max(target_lengths) + 1)
+
+
+OWN_KERNELS: dict[Any, Callable[..., Any]] = {
+    aten._grouped_mm.default: _grouped_product,
+    aten._ctc_loss.default: _ctc_loss,
+    aten._ctc_loss_backward.default: lambda gradient, scores, *rest: torch.empty_like(scores),
+}
+
+
+@functools.cache
+def on_zeros(func: Any) -> Callable[..., Any]:
+    """A meta kernel that runs the CPU's once."""
+
+    def zeros(tensor: torch.Tensor) -> torch.Tensor:
+        if tensor.numel() > _MOST_ENTRIES:
+            raise UnsupportedError(f"{func} has no meta kernel, so the size of its result is unknown.")
+        return torch.zeros_like(tensor, device="cpu")
+
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        args, kwargs = tree_map_only(torch.Tensor, zeros, (args, kwargs))
+        try:
+            return tree_map_only(torch.Tensor, lambda tensor: tensor.to("meta"), func(*args, **kwargs))
+        except NotImplementedError:
+            raise UnsupportedError(f"{func} has neither a meta nor a CPU kernel.") from None
+
+    return kernel
+
+
+def lacks_kernel(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or "fake impl" in str(error)

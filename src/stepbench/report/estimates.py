@@ -1,0 +1,102 @@
+"""The tables of `estimate`."""
+
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+
+from stepbench.core.results import KINDS, Remedy, Results, Row
+from stepbench.core.settings import flag
+from stepbench.report.labels import Labels, figure, groups, size
+from stepbench.report.notes import notes
+from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
+
+_MODULES_SHOWN = 3
+_HEADERS = {"optimizer_state": "optimizer"}
+
+
+def print_estimates(results: Results, console: Console) -> None:
+    rows = results.rows
+    if all(row.variant["batch"] == max(row.max_batch, 1) for row in rows if row.max_batch is not None):
+        # The batch is then an answer, with a column of its own.
+        rows = [_without_batch(row) if row.max_batch is not None else row for row in rows]
+    labels = Labels(rows)
+    number = Column("#", lambda row: str(labels.number(row.id)))
+    console.print(plain("\n".join(filter(None, [_heading(results), labels.shared(rows)]))))
+    console.print()
+    main = [
+        number,
+        Column("variant", labels.variant, "left"),
+        Column("max batch", lambda row: "" if row.max_batch is None else f"{row.max_batch:,}"),
+        Column("peak", lambda row: size(row.memory.peak_bytes)),
+        Column("in", lambda row: row.memory.peak_phase or "", "left"),
+        Column("process", lambda row: size(row.memory.process_bytes)),
+        Column("floor ms", lambda row: figure(row.floor_ms) if row.floor_ms else ""),
+        Column("fits", lambda row: (row.fits or "") if row.status == "ok" else row.status, "left"),
+    ]
+    print_table(console, main, groups(rows), labels.group)
+    if estimated := [row for row in rows if row.status == "ok"]:
+        console.print()
+        console.print(plain("At the peak", "bold"))
+        print_table(console, [number, *map(_kind, KINDS)], [estimated])
+    print_notes(console, notes(rows, labels, _row_notes))
+    if estimated:
+        console.print()
+        print_trimmed(console, plain(_conclusion(estimated, labels), "bold"))
+
+
+def _without_batch(row: Row) -> Row:
+    return row.model_copy(update={"variant": row.variant | {"batch": None}})
+
+
+def _heading(results: Results) -> str:
+    name, capacity = results.environment["device_name"], results.environment["device_bytes"]
+    if results.settings["gpu"]:
+        return f"Estimated for {name}, with {size(capacity)}"
+    return f"Estimated for {size(capacity) or 'a GPU'}, with the kernels of an H100"
+
+
+def _kind(kind: str) -> Column:
+    return Column(_HEADERS.get(kind, kind), lambda row: size((row.memory.at_peak or {}).get(kind) or None))
+
+
+def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
+    if stand_ins := row.observed.get("estimated_as"):
+        yield f"this is the eager figure, of {_flags(stand_ins)}. `stepbench run` measures the row's own."
+    if row.memory.modules:
+        largest = row.memory.modules[:_MODULES_SHOWN]
+        yield "most is held by " + ", ".join(f"{one.name} {size(one.held_bytes)}" for one in largest) + "."
+    if row.max_batch == 0:
+        yield "not even a batch of 1 is sure to fit."
+    if row.remedies:
+        yield "it fits with " + ", or with ".join(map(_remedy, row.remedies)) + "."
+    elif row.remedies is not None:
+        yield (
+            "no optimizer, attention, micro-batch, checkpointing, precision or LoRA makes it fit. "
+            f"The weights alone take {size(row.memory.by_kind['parameters'])}."
+        )
+    yield from (f"warning: {warning}" for warning in row.warnings)
+
+
+def _flags(values: dict[str, object]) -> str:
+    return " ".join(f"{flag(name)} {value}" for name, value in values.items())
+
+
+def _remedy(remedy: Remedy) -> str:
+    caveat = "" if remedy.same_mathematics else ", other mathematics"
+    return f"{_flags(remedy.changes)} (peak {size(remedy.peak_bytes)}{caveat})"
+
+
+def _conclusion(rows: Sequence[Row], labels: Labels) -> str:
+    verdicts = [row.fits for row in rows]
+    if verdicts[0] is None:
+        return "Give --gpu or --gpu-memory to learn what fits."
+    if len(labels) == 1:
+        answers = {"yes": "It fits.", "no": "It does not fit.", "marginal": "It is too close to call."}
+        text = answers[verdicts[0]]
+        if rows[0].max_batch:
+            text = f"The largest batch that is sure to fit is {rows[0].max_batch:,}."
+    else:
+        close = f", and {verdicts.count('marginal')} may" if "marginal" in verdicts else ""
+        text = f"{verdicts.count('yes')} of {len(labels)} rows will fit{close}."
+    floors = any(row.floor_ms for row in rows)
+    return text + " A floor is the time at datasheet rates: real steps take longer." * floors

@@ -1,0 +1,64 @@
+"""What every command over a grid begins with: its results, its --out file, and the plan."""
+
+import abc
+import contextlib
+import dataclasses
+import datetime
+import time
+
+from stepbench.core.job import Facts
+from stepbench.core.results import Results, Row
+from stepbench.study import grid
+from stepbench.study.commands import SETTINGS_OF
+from stepbench.study.launcher import Launcher
+from stepbench.study.out_file import OutFile, prepare_trace_folder
+from stepbench.study.progress import Listener
+from stepbench.study.request import Request
+from stepbench.study.survey import survey
+
+
+class GridStudy(abc.ABC):
+    """`results` is kept whole at every moment, so it is of use after Ctrl-C too."""
+
+    def __init__(self, request: Request, listener: Listener, started: float | None = None) -> None:
+        self._request, self._settings, self._listener = request, request.settings, listener
+        limit = self._settings.time_limit
+        self._deadline = (started or time.monotonic()) + limit if limit else float("inf")
+        self._out = (
+            OutFile(self._settings.out, self._settings.resume, listener.notice)
+            if self._settings.out
+            else None
+        )
+        if self._settings.trace and not self._settings.dry_run:
+            prepare_trace_folder(self._settings.trace)
+        self.planned_rows: list[Row] = []
+        self.results = Results(
+            command=request.command,
+            environment={"started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")},
+            settings={
+                name: value
+                for name, value in dataclasses.asdict(self._settings).items()
+                if name in SETTINGS_OF[request.command] and name not in ("out", "trace", "resume", "dry_run")
+            },
+            rows=[],
+        )
+
+    def run(self, launcher: Launcher | None = None) -> Results:
+        """A launcher that is passed in stays open, so that several studies can share its imports."""
+        with contextlib.nullcontext(launcher) if launcher else Launcher() as active:
+            active.deadline = self._deadline
+            self._listener.preparing()
+            facts, models = survey(self._request, active)
+            planned = grid.plan(self._request, facts, models)
+            for notice in grid.idle_axes(self._request, planned):
+                self._listener.notice(notice)
+            self.results.environment.update(facts.environment)
+            self.results.environment["models"] = {
+                one.spec.name: one.facts[0].digest for one in models if one.facts
+            }
+            self._carry_out(active, facts, planned)
+        return self.results
+
+    @abc.abstractmethod
+    def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[grid.Planned]) -> None:
+        """Set `planned_rows` and, unless this is a dry run, fill the results."""

@@ -1,0 +1,106 @@
+"""One row of `estimate`: the step that `run` would assemble, taken twice on a GPU that is not there."""
+
+import dataclasses
+import faulthandler
+from collections.abc import Iterator
+
+from torch import nn
+
+from stepbench.axes import attention
+from stepbench.core.gpus import Target, datasheet
+from stepbench.core.job import EstimateJob
+from stepbench.core.results import Check, Row, Variant
+from stepbench.forecast.disguise import GPU
+from stepbench.forecast.floor import Work, update_seconds
+from stepbench.forecast.owners import Owners
+from stepbench.forecast.pretence import Pretence, pretend
+from stepbench.forecast.replay import Recording, account
+from stepbench.forecast.simulator import Simulator
+from stepbench.worker.assemble import assemble, backends
+from stepbench.worker.inspection import count_work, record_attention
+from stepbench.worker.kinds import Kinds
+from stepbench.worker.step import Step
+from stepbench.workloads.trees import tensors_in
+
+_MICRO_BATCHES = 2  # all after the first are alike
+_NOTABLE_GROWTH = 10**6
+_TORCHS_OWN_ATTENTION = (None, "eager", "sdpa")
+
+
+def estimate_row(job: EstimateJob) -> Row:
+    faulthandler.enable()  # code that reads a phantom past PyTorch crashes, and the log then names it
+    stand_ins = dict(_stand_ins(job.variant))
+    variant = job.variant | stand_ins
+    with pretend(job.target) as pretence, backends(variant, GPU):
+        assembly = assemble(job.model, variant, job.settings, GPU)
+        row = Row(
+            id=job.id,
+            model=job.model.name,
+            variant=assembly.variant,
+            source="estimated",
+            observed=assembly.observed,
+            warnings=assembly.warnings,
+            check=Check(verdict="skipped", reason="an estimate has no values to compare."),
+        )
+        count_work(row, assembly.step)
+        _simulate(row, assembly.step, pretence, job.target)
+        record_attention(row, assembly.step, list(pretence.attention.chosen), saw_sdpa=False)
+        row.warnings += _caveats(row, assembly.step, pretence.simulator)
+    row.variant |= {name: job.variant[name] for name in stand_ins}
+    if stand_ins:
+        row.observed["estimated_as"] = stand_ins
+    return row
+
+
+def _stand_ins(variant: Variant) -> Iterator[tuple[str, object]]:
+    """The nearest eager PyTorch to what cannot be simulated."""
+    if variant["compile"] != "off":
+        yield "compile", "off"
+    if variant["optimizer_impl"] in ("compiled", "apex"):
+        yield "optimizer_impl", "fused"
+    if attention.implementation(variant["attention"]) not in _TORCHS_OWN_ATTENTION:
+        yield "attention", "sdpa"
+
+
+def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
+    simulator, tape = pretence.simulator, pretence.simulator.tape
+    simulator.hide_values([*step.weights.values(), *(x for x in tensors_in(step.batch) if x.requires_grad)])
+    building = tape.cut()
+    short = dataclasses.replace(step, accumulate=min(step.accumulate, _MICRO_BATCHES))
+    owners, work, kinds = Owners(step.model), Work(), Kinds(short, simulator)
+    simulator.module = owners.current
+    with owners.watching():
+        short(kinds.mark)
+        first, after_first = tape.cut(), _live_bytes(simulator)
+        simulator.observers.append(work)
+        short(kinds.mark)
+    row.memory, row.fits = account(Recording(building, first, tape.cut()), target.memory_bytes)
+    row.memory.by_kind = {**kinds.largest, "temporaries": (row.memory.at_peak or {})["temporaries"]}
+
+    if (growth := _live_bytes(simulator) - after_first) > _NOTABLE_GROWTH:
+        row.warnings.append(
+            f"each step keeps {growth / 1e6:,.0f} MB more, and this is the second one's peak."
+        )
+    if target.is_named and (gpu := datasheet(target.name)):
+        seconds = work.seconds(gpu) * step.accumulate / short.accumulate
+        if step.optimizer:
+            seconds += update_seconds(kinds.largest["gradients"] or 0, step.optimizer_bytes(), gpu)
+        row.floor_ms = seconds * 1000 or None
+    if work.saw_grouped_product or simulator.assumed_at:
+        row.observed["routing"] = "even"
+
+
+def _live_bytes(simulator: Simulator) -> int:
+    return sum(block.size for block in simulator.tape.live)
+
+
+def _caveats(row: Row, step: Step, simulator: Simulator) -> Iterator[str]:
+    if simulator.assumed_at:
+        yield (
+            f"{simulator.assumed_at} depends on a top-k or an argmax. All choices, such as a router's "
+            "experts, are assumed to be taken equally often."
+        )
+    elif "routing" in row.observed:
+        yield "the router is assumed to send each expert equally many tokens."
+    if any(isinstance(module, nn.RNNBase) for module in step.model.modules()):
+        yield "cuDNN keeps other buffers for recurrent layers, so their activations are a rough guess."

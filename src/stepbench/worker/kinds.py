@@ -1,0 +1,66 @@
+"""What each block of a simulated step is for: parameters, gradients, optimizer state or activations."""
+
+from collections.abc import Iterator
+
+import torch
+
+from stepbench.forecast.disguise import GPU
+from stepbench.forecast.owners import family
+from stepbench.forecast.simulator import Simulator
+from stepbench.forecast.tape import Block, Change, Event
+from stepbench.meters.memory import storage_bytes
+from stepbench.worker.step import Step
+from stepbench.workloads.trees import tensors_in
+
+
+class Kinds:
+    """Give `mark` to the step. Blocks that it does not claim are temporaries."""
+
+    def __init__(self, step: Step, simulator: Simulator) -> None:
+        self._step, self._simulator = step, simulator
+        self.largest: dict[str, int | None] = {
+            "parameters": storage_bytes(step.weights.values(), GPU),
+            "gradients": None,
+            "optimizer_state": None,
+            "activations": None,
+        }
+        self._owner = {id(weight): family(name.rpartition(".")[0]) for name, weight in step.weights.items()}
+        for weight in step.weights.values():
+            self._claim([weight], "parameters", self._owner[id(weight)])
+        for name, buffer in step.model.named_buffers():
+            self._claim([buffer], "parameters", family(name.rpartition(".")[0]))
+        self._claim(tensors_in(step.batch), "activations", "(batch)")
+
+    def mark(self, phase: str) -> None:
+        step, tape = self._step, self._simulator.tape
+        if phase == "forward":
+            kept = [
+                block for block in _taken_in_this_phase(tape.events) if block in tape.live and block.module
+            ]
+            for block in kept:
+                block.kind = "activations"
+            self.largest["activations"] = sum(block.size for block in kept)
+        elif phase == "backward":
+            for weight in step.trainable:
+                self._claim(tensors_in(weight.grad), "gradients", self._owner[id(weight)])
+            self.largest["gradients"] = storage_bytes(tensors_in([w.grad for w in step.trainable]), GPU)
+        elif step.optimizer:
+            for block in _taken_in_this_phase(tape.events):
+                block.module = "(optimizer)"
+            for weight, state in step.optimizer.state.items():
+                self._claim(tensors_in(state), "optimizer_state", self._owner.get(id(weight), ""))
+            self.largest["optimizer_state"] = step.optimizer_bytes()
+        tape.events.append(phase)
+
+    def _claim(self, tensors: list[torch.Tensor], kind: str, module: str) -> None:
+        for tensor in tensors:
+            if block := self._simulator.block_of(tensor):
+                block.kind, block.module = kind, module
+
+
+def _taken_in_this_phase(events: list[Event]) -> Iterator[Block]:
+    for event in reversed(events):
+        if not isinstance(event, Change):
+            return
+        if event.taken:
+            yield event.block
