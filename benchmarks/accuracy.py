@@ -14,28 +14,14 @@ import sys
 import tempfile
 from pathlib import Path
 
-from common import Bench, in_fork
+from common import Bench, in_fork, options, recorded
 
 from stepbench.core.presets import PRESETS
 from stepbench.core.stats import Rule, log_time
 
 LAUNCH_BOUND_BELOW = 0.9  # share of the step that the GPU is busy
+NO_PLAIN_LOOP = ("t5", "timm:")
 RULE = Rule(sequential=False)
-
-
-def options(case):
-    train = "all"
-    if "lora" in case:
-        train = f"lora:{case['lora']}:q_proj+v_proj"
-    if "train_only" in case:
-        train = "only:" + "+".join(case["train_only"])
-    same_names = {key: case[key] for key in ("batch", "seq", "precision", "attention", "optimizer")}
-    return {
-        **same_names,
-        "optimizer_impl": case["impl"],
-        "checkpointing": case.get("checkpointing"),
-        "train": train,
-    }
 
 
 def plain(case, with_busy_share):
@@ -95,9 +81,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--launch-bound-rounds", type=int, default=8)
     args = parser.parse_args()
-    cases = [
-        json.loads(line) for line in Path(__file__).with_name("h100-steps.jsonl").read_text().splitlines()
-    ]
+    cases = [case for case in recorded("h100-steps") if not case["model"].startswith(NO_PLAIN_LOOP)]
 
     times = "stepbench ms | plain ms | off by | 95% interval | its mean step is off by"
     print(f"| step | peak GB | off by | GPU busy | {times} |\n" + "|---" * 9 + "|")

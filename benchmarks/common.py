@@ -1,9 +1,12 @@
 """What the benchmark scripts share."""
 
 import concurrent.futures
+import json
 import multiprocessing
 import os
+from pathlib import Path
 
+from stepbench.study.estimates import EstimateStudy
 from stepbench.study.launcher import Launcher
 from stepbench.study.progress import Listener
 from stepbench.study.request import make_request
@@ -16,7 +19,28 @@ class Bench(Launcher):
     """`stepbench.run`, with the imports paid once for all calls."""
 
     def run_grid(self, model, command="run", **options):
-        return Study(make_request([model], options, command), Listener()).run(self)
+        study = EstimateStudy if command == "estimate" else Study
+        return study(make_request([model], options, command), Listener()).run(self)
+
+
+def recorded(name):
+    return [json.loads(line) for line in Path(__file__).with_name(f"{name}.jsonl").read_text().splitlines()]
+
+
+def options(case):
+    """The flags for a line of h100-steps.jsonl."""
+    train = "all"
+    if "lora" in case:
+        train = f"lora:{case['lora']}:q_proj+v_proj"
+    if "train_only" in case:
+        train = "only:" + "+".join(case["train_only"])
+    same_names = {key: case[key] for key in ("batch", "seq", "precision", "attention", "optimizer")}
+    return {
+        **same_names,
+        "optimizer_impl": case["impl"],
+        "checkpointing": case.get("checkpointing"),
+        "train": train,
+    }
 
 
 def in_fork(function, *arguments):

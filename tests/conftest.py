@@ -5,6 +5,7 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from stepbench.study.estimates import EstimateStudy
 from stepbench.study.launcher import Launcher
 from stepbench.study.progress import Listener
 from stepbench.study.request import make_request
@@ -48,3 +49,13 @@ def run(launcher):
         ).run(launcher)
 
     return run_grid
+
+
+@pytest.fixture(scope="session")
+def estimate(launcher):
+    """`stepbench.estimate` on the shared server."""
+
+    def estimate_grid(*models, **options):
+        return EstimateStudy(make_request(models, options, "estimate"), Listener()).run(launcher)
+
+    return estimate_grid

@@ -3,9 +3,10 @@
 import functools
 
 import pytest
-from helpers import user, verdicts
+from helpers import ROOT, user, verdicts
 
 import stepbench
+from stepbench.report.progress import ConsoleProgress
 
 pytestmark = pytest.mark.gpu
 
@@ -138,6 +139,32 @@ def test_models_of_every_source_train_under_fp16_autocast(on_gpu):
 def test_running_out_of_gpu_memory_is_a_row(on_gpu):
     rows = on_gpu(user("gpu_work"), set={"size": 256, "grow_gb": [4000, 0]}).rows
     assert [row.status for row in rows] == ["oom", "ok"]
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [
+        ("mini-llama", {"batch": 64, "seq": 1024, "padding": 0.3, "precision": "fp16-mixed"}),
+        ("mini-t5", {"batch": 32, "seq": 512, "checkpointing": "on"}),
+        (
+            f"{ROOT}/tests/forecast/gpu_models.py:own_autocast",
+            {"precision": "fp32", "set": "device_type=cuda"},
+        ),
+    ],
+)
+def test_an_estimate_is_what_runs(on_gpu, estimate, model, options):
+    results = on_gpu(model, **options)
+    (real,), (row,) = results.rows, estimate(model, gpu=results.environment["device_name"], **options).rows
+    assert row.variant == real.variant
+    assert row.observed["attention_kernel"] == real.observed["attention_kernel"]
+    assert row.memory.peak_bytes == pytest.approx(real.memory.peak_bytes, rel=0.02)
+
+
+def test_a_row_that_cannot_fit_is_announced_before_it_runs(on_gpu, capsys):
+    with ConsoleProgress() as listener:
+        on_gpu("mini-llama", batch="2,8192", seq=1024, attention="eager", dry_run=True, listener=listener)
+    (notice,) = [line for line in capsys.readouterr().err.splitlines() if "will not fit" in line]
+    assert notice.startswith("batch 8192")
 
 
 def test_measure_restores_state_and_a_second_user_of_the_gpu_is_noticed(on_gpu):

@@ -15,7 +15,7 @@ import torch.utils._device
 from torch.overrides import TorchFunctionMode
 from torch.utils.checkpoint import DefaultDeviceType
 
-from stepbench.core.gpus import Target
+from stepbench.core.gpus import GPUS, USUAL, Target, datasheet
 from stepbench.forecast import values
 from stepbench.forecast.simulator import Simulator
 
@@ -116,8 +116,15 @@ def _on_the_cpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
 
 def _cuda_module(target: Target) -> dict[str, Any]:
     major, minor = target.capability
+    sheet = datasheet(target.name) or GPUS[USUAL]
     properties = SimpleNamespace(
-        name=target.name, major=major, minor=minor, total_memory=target.memory_bytes or 2**40
+        name=target.name,
+        major=major,
+        minor=minor,
+        total_memory=target.memory_bytes or sheet.memory_bytes,
+        # Their product is the bandwidth, by which transformers chooses how experts multiply.
+        memory_bus_width=4096,
+        memory_clock_rate=round(sheet.gb_per_s * 1e6 / 1024),
     )
     answers = {
         "current_device": 0,
@@ -135,6 +142,19 @@ def _cuda_module(target: Target) -> dict[str, Any]:
     }
 
 
+def _check_fused(weight: torch.Tensor, cuda_unsupported: bool = False) -> None:
+    if cuda_unsupported or not weight.is_floating_point():
+        raise RuntimeError("this optimizer has no fused kernel for such weights on CUDA.")
+
+
+# So that optimizers default to foreach, and are capturable or fused where they are on CUDA.
+_OPTIMIZER_CHECKS = {
+    "_get_foreach_kernels_supported_devices": lambda: ["cpu"],
+    "_get_capturable_supported_devices": lambda supports_xla=True: ["cpu"],
+    "_device_dtype_check_for_fused": _check_fused,
+}
+
+
 @contextlib.contextmanager
 def disguised(simulator: Simulator, target: Target) -> Iterator[None]:
     mode, run_backward = _Disguise(simulator), torch.autograd.graph._engine_run_backward
@@ -148,9 +168,7 @@ def disguised(simulator: Simulator, target: Target) -> Iterator[None]:
         stack.enter_context(mock.patch.object(torch.autograd, "_engine_run_backward", backward))
         stack.enter_context(mock.patch.object(DefaultDeviceType, "_default_device_type", "cuda"))
         for name, module in list(sys.modules.items()):
-            # So that optimizers default to foreach, and may be capturable.
-            for devices in ("_get_foreach_kernels_supported_devices", "_get_capturable_supported_devices"):
-                if name.startswith("torch.optim.") and devices in vars(module):
-                    stack.enter_context(mock.patch.object(module, devices, lambda *args, **kwargs: ["cpu"]))
+            for check in _OPTIMIZER_CHECKS.keys() & vars(module) if name.startswith("torch.optim.") else ():
+                stack.enter_context(mock.patch.object(module, check, _OPTIMIZER_CHECKS[check]))
         stack.enter_context(mode)
         yield

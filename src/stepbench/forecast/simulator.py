@@ -149,15 +149,14 @@ class Simulator(TorchDispatchMode):
         known: Values,
         on_gpu: bool,
     ) -> tuple[Any, Values]:
-        if traits.needs_values and known is not Values.UNKNOWN:
-            if func is not aten.index.Tensor:
-                all(map(self.is_known, inputs))
+        reads = traits.needs_values and (func is not aten.index.Tensor or values.has_mask(args[1]))
+        if reads and known is not Values.UNKNOWN and all(map(self.is_known, inputs)):
             return func(*args, **kwargs), known
         if known is Values.UNKNOWN and traits.written and not func._schema.returns:
             return None, known
         if func is aten._local_scalar_dense.default and values.is_harmless_read():
             return torch.zeros((), dtype=args[0].dtype).item(), known
-        if traits.needs_values:
+        if reads:
             func, args = values.without_masks(func, args, self.is_known)
             inputs = tensors_of([args, *kwargs.values()])
 

@@ -92,6 +92,10 @@ CHOOSERS = (aten.topk.default, aten.argmax.default, aten.argmin.default, aten.ma
 IsKnown = Callable[[torch.Tensor], bool]
 
 
+def has_mask(indices: Sequence[torch.Tensor | None]) -> bool:
+    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
+
+
 def without_masks(func: Any, args: Sequence[Any], is_known: IsKnown) -> tuple[Any, Sequence[Any]]:
     """A call that gives the same shape, with a count in place of each known mask."""
     if func is aten.masked_select.default and is_known(args[1]):
@@ -101,7 +105,7 @@ def without_masks(func: Any, args: Sequence[Any], is_known: IsKnown) -> tuple[An
         return func, args
     indices: list[torch.Tensor | None] = []
     for index in args[1]:
-        if index is None or index.dtype not in (torch.bool, torch.uint8):
+        if index is None or not has_mask([index]):
             indices.append(index)
         elif is_known(index):
             indices += [torch.zeros((), dtype=torch.long).expand(int(index.count_nonzero()))] * index.ndim

@@ -30,13 +30,12 @@ class Study(GridStudy):
         ledger = Ledger(self.results, planned, self._settings.rounds, earlier)
         self.planned_rows = ledger.rows
         self._listener.planned(ledger.rows)
-        if self._settings.dry_run:
-            self._foresee(launcher, facts, ledger)
-            return
-        preload_for_rows(self._request, launcher, any(uses_compiler(entry.variant) for entry in planned))
-        self.results.environment["start_method"] = launcher.start_method
+        compiles = not self._settings.dry_run and any(uses_compiler(entry.variant) for entry in planned)
+        preload_for_rows(self._request, launcher, compiles)
         self._foresee(launcher, facts, ledger)
-        self._run_rounds(launcher, ledger)
+        if not self._settings.dry_run:
+            self.results.environment["start_method"] = launcher.start_method
+            self._run_rounds(launcher, ledger)
 
     def _foresee(self, launcher: Launcher, facts: Facts, ledger: Ledger) -> None:
         gpu = facts.gpu

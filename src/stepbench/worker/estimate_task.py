@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from torch import nn
 
-from stepbench.axes import attention
+from stepbench.axes import attention, optimizer
 from stepbench.core.gpus import Target, datasheet
 from stepbench.core.job import EstimateJob
 from stepbench.core.results import Check, Row, Variant
@@ -29,26 +29,31 @@ _TORCHS_OWN_ATTENTION = (None, "eager", "sdpa")
 
 def estimate_row(job: EstimateJob) -> Row:
     faulthandler.enable()  # code that reads a phantom past PyTorch crashes, and the log then names it
-    stand_ins = dict(_stand_ins(job.variant))
-    variant = job.variant | stand_ins
-    with pretend(job.target) as pretence, backends(variant, GPU):
-        assembly = assemble(job.model, variant, job.settings, GPU)
-        row = Row(
-            id=job.id,
-            model=job.model.name,
-            variant=assembly.variant,
-            source="estimated",
-            observed=assembly.observed,
-            warnings=assembly.warnings,
-            check=Check(verdict="skipped", reason="an estimate has no values to compare."),
-        )
-        count_work(row, assembly.step)
-        _simulate(row, assembly.step, pretence, job.target)
-        record_attention(row, assembly.step, list(pretence.attention.chosen), saw_sdpa=False)
-        row.warnings += _caveats(row, assembly.step, pretence.simulator)
+    with pretend(job.target) as pretence:
+        stand_ins = dict(_stand_ins(job.variant))
+        with backends(job.variant | stand_ins, GPU):
+            row = _estimate(job, job.variant | stand_ins, pretence)
     row.variant |= {name: job.variant[name] for name in stand_ins}
     if stand_ins:
         row.observed["estimated_as"] = stand_ins
+    return row
+
+
+def _estimate(job: EstimateJob, variant: Variant, pretence: Pretence) -> Row:
+    assembly = assemble(job.model, variant, job.settings, GPU)
+    row = Row(
+        id=job.id,
+        model=job.model.name,
+        variant=assembly.variant,
+        source="estimated",
+        observed=assembly.observed,
+        warnings=assembly.warnings,
+        check=Check(verdict="skipped", reason="an estimate has no values to compare."),
+    )
+    count_work(row, assembly.step)
+    _simulate(row, assembly.step, pretence, job.target)
+    record_attention(row, assembly.step, list(pretence.attention.chosen), saw_sdpa=False)
+    row.warnings += _caveats(row, assembly.step, pretence.simulator)
     return row
 
 
@@ -57,7 +62,7 @@ def _stand_ins(variant: Variant) -> Iterator[tuple[str, object]]:
     if variant["compile"] != "off":
         yield "compile", "off"
     if variant["optimizer_impl"] in ("compiled", "apex"):
-        yield "optimizer_impl", "fused"
+        yield "optimizer_impl", optimizer.implementations(variant["optimizer"], GPU)[0]
     if attention.implementation(variant["attention"]) not in _TORCHS_OWN_ATTENTION:
         yield "attention", "sdpa"
 

@@ -1,0 +1,179 @@
+"""How right and how quick `stepbench estimate` is.
+
+python benchmarks/estimates.py reference   against h100-steps.jsonl, which plain loops measured
+python benchmarks/estimates.py others      against h100-others.jsonl, which `run` measured with torch 2.11 and
+                                           transformers 5.17; --record, on an H100, measures it again
+python benchmarks/estimates.py cost        time and RAM, and how they grow
+python benchmarks/estimates.py max-batch   on an H100: the batches found, against the largest that run
+"""
+
+import argparse
+import concurrent.futures
+import json
+import statistics
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+from common import Bench, options, recorded
+
+ONCE = {"rounds": 1, "warmup": 3, "steps": 2}
+LLAMA_70B = {
+    "num_hidden_layers": 80,
+    "hidden_size": 8192,
+    "num_attention_heads": 64,
+    "num_key_value_heads": 8,
+    "intermediate_size": 28672,
+}
+LARGEST_BATCHES = [
+    ("gpt2", {"seq": 1024}),
+    ("llama-2-7b", {"seq": 512, "precision": "bf16-true"}),
+    ("timm:resnet50", {}),
+]
+
+
+def run_case(bench, case, command, **more):
+    with tempfile.TemporaryDirectory() as folder:
+        model = case["model"]
+        if "config" in case and "options" in case:
+            model = Path(folder) / "config.json"
+            model.write_text(json.dumps(case["config"]))
+        return bench.run_grid(model, command, **(case.get("options") or options(case)), **more).rows[0]
+
+
+def compare(cases):
+    errors, met = [], True
+    print("| step | measured GB | estimate is off by | reserved is off by |\n" + "|---" * 4 + "|")
+    with Bench() as bench:
+        for case in cases:
+            row = run_case(bench, case, "estimate", gpu="h100")
+            flags = case.get("options") or options(case)
+            name = " ".join([case["model"], *(f"{key}={value}" for key, value in flags.items() if value)])
+            if row.status != "ok" or case.get("status") == "oom":
+                print(f"| {name} | {case.get('status')} | {row.reason or f'fits: {row.fits}'} | |")
+                met &= row.fits == "no"
+                continue
+            error = row.memory.peak_bytes / case["peak_allocated_bytes"] - 1
+            slack = row.memory.reserved_bytes / case["peak_reserved_bytes"] - 1
+            close = abs(error) <= (0.05 if case.get("convolutional") or "resnet" in name else 0.02)
+            print(
+                f"| {name} | {case['peak_allocated_bytes'] / 1e9:.2f} | {error:+.2%} | {slack:+.1%} |"
+                + " MISSED" * (not close),
+                flush=True,
+            )
+            errors.append(abs(error))
+            met &= close and row.fits == "yes"
+    print(f"\n{len(errors)} rows: median {statistics.median(errors):.3%}, worst {max(errors):.2%}")
+    return met and statistics.median(errors) <= 0.005
+
+
+def record(cases, jobs=3):
+    """Side by side, since no time is kept."""
+
+    def measure(some):
+        with Bench() as bench:
+            for case in some:
+                row = run_case(bench, case, "run", **ONCE)
+                print(case["model"], row.reason or row.status, file=sys.stderr, flush=True)
+                memory = row.memory
+                case.update(
+                    attention_kernel=row.observed.get("attention_kernel"),
+                    peak_allocated_bytes=memory.peak_bytes,
+                    peak_reserved_bytes=memory.reserved_bytes,
+                    process_bytes=memory.process_bytes,
+                    by_phase=memory.by_phase,
+                )
+
+    with concurrent.futures.ThreadPoolExecutor(jobs) as pool:
+        list(pool.map(measure, [cases[start::jobs] for start in range(jobs)]))
+    Path(__file__).with_name("h100-others.jsonl").write_text("".join(json.dumps(c) + "\n" for c in cases))
+
+
+def seconds_and_ram(work):
+    """The RAM is of all our processes together, with the pages that they share counted once."""
+    most, done = 0, threading.Event()
+
+    def watch():
+        nonlocal most
+        while not done.wait(0.25):
+            try:
+                processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+                most = max(most, sum(process.memory_full_info().pss for process in processes))
+            except psutil.Error:  # one has just ended
+                continue
+
+    watcher, start = threading.Thread(target=watch), time.perf_counter()
+    watcher.start()
+    work()
+    seconds = time.perf_counter() - start
+    done.set()
+    watcher.join()
+    return seconds, most
+
+
+def cost():
+    cases = [
+        ("Llama-2-7B, 4×500, bf16-true", {"precision": "bf16-true"}, 15),
+        ("the same in bf16-mixed, with the search for what fits", {}, 15),
+        ("the same in bf16-true, with --max-batch", {"precision": "bf16-true", "max_batch": True}, None),
+        ("70B, 4×500", {"set": LLAMA_70B}, 45),
+        ("70B, 256×500", {"set": LLAMA_70B, "batch": 256}, 45),
+        ("70B with 160 layers, 4×500", {"set": {**LLAMA_70B, "num_hidden_layers": 160}}, 90),
+    ]
+    met = True
+    print("| estimate | seconds | target | RAM GB |\n" + "|---" * 4 + "|")
+    with Bench() as bench:
+        bench.run_grid("mini-llama", "estimate", train="lora:4")  # the imports
+        for name, flags, limit in cases:
+
+            def work(flags=flags):
+                flags = {"batch": 4, "seq": 500, "gpu": "h100", **flags}
+                assert bench.run_grid("llama-2-7b", "estimate", **flags).rows[0].status == "ok"
+
+            seconds, ram = seconds_and_ram(work)
+            print(f"| {name} | {seconds:.1f} | {limit or ''} | {ram / 1e9:.2f} |", flush=True)
+            met &= ram < 2e9 and seconds <= (limit or seconds)
+    return met
+
+
+def max_batch():
+    met = True
+    print("| model | --max-batch | runs | the largest that runs | share |\n" + "|---" * 5 + "|")
+    with Bench() as bench:
+        for model, flags in LARGEST_BATCHES:
+
+            def runs(batch, model=model, flags=flags):
+                row = bench.run_grid(model, batch=batch, **flags, **ONCE).rows[0]
+                print(model, batch, row.status, row.memory.model_dump(), file=sys.stderr, flush=True)
+                assert row.status in ("ok", "oom"), row.reason
+                return row.status == "ok"
+
+            found = bench.run_grid(model, "estimate", gpu="h100", max_batch=True, **flags).rows[0].max_batch
+            ran, largest, stride = runs(found), found, max(1, found // 40)
+            while ran and runs(largest + stride):
+                largest += stride
+            bound = largest + stride - 1
+            known = f"{largest}" if stride == 1 else f"{largest} to {bound}"
+            print(f"| {model} {flags} | {found} | {ran} | {known} | {found / bound:.0%} |", flush=True)
+            met &= ran and found >= 0.9 * bound
+    return met
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=["reference", "others", "cost", "max-batch"])
+    parser.add_argument("--record", action="store_true")
+    args = parser.parse_args()
+    if args.part in ("cost", "max-batch"):
+        return not (cost() if args.part == "cost" else max_batch())
+    cases = recorded("h100-steps" if args.part == "reference" else "h100-others")
+    if args.record and args.part == "others":
+        record(cases)
+    return not compare(cases)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,130 @@
+"""Functions as people write them for a GPU, to be estimated without one."""
+
+import copy
+import ctypes
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+WIDTH = 1024
+
+
+def _mlp():
+    return nn.Sequential(nn.Linear(WIDTH, WIDTH), nn.GELU(), nn.Linear(WIDTH, WIDTH))
+
+
+def _mean(model, inputs):
+    return model(inputs).mean()
+
+
+def plain(batch=4096):
+    return _mlp(), torch.randn(batch, WIDTH), _mean
+
+
+def placed(how, batch=4096):
+    if how == "context":
+        with torch.device("cuda"):
+            return plain(batch)
+    if how == "meta":
+        with torch.device("meta"):
+            model = _mlp()
+        return model.to_empty(device="cuda"), torch.randn(batch, WIDTH, device=DEVICE), _mean
+    if how == "copied":
+        return (
+            copy.deepcopy(_mlp().cuda()),
+            copy.deepcopy(torch.randn(batch, WIDTH).pin_memory().cuda()),
+            _mean,
+        )
+    data = torch.randn(10**7, WIDTH)  # 41 GB, which stay on the host
+    return (
+        _mlp().to(DEVICE),
+        data[:batch].to("cuda:0", non_blocking=True),
+        lambda m, x: _mean(m, x) * data.ndim,
+    )
+
+
+def own_autocast(device_type, recompute=False, batch=4096):
+    def body(model, inputs):
+        assert inputs.is_cuda and inputs.device.type == "cuda"
+        hidden = model(inputs)
+        assert hidden.dtype == (torch.float16 if device_type == "cuda" else torch.float32)
+        assert hidden.softmax(-1).dtype == hidden.exp().dtype == torch.float32  # not so on a CPU
+        with torch.autocast(hidden.device.type, enabled=False):
+            assert model(inputs).dtype == torch.float32
+        return hidden.mean()
+
+    def loss_fn(model, inputs):
+        with torch.autocast(device_type):
+            return checkpoint(body, model, inputs, use_reentrant=False) if recompute else body(model, inputs)
+
+    return _mlp(), torch.randn(batch, WIDTH), loss_fn
+
+
+def own_optimizer(capturable=False):
+    return *plain(batch=1), lambda weights: torch.optim.AdamW(weights, capturable=capturable)
+
+
+def reads(how):
+    def loss_fn(model, inputs):
+        hidden = model(inputs)
+        if how == "branch" and hidden.sum() > 0:
+            hidden = hidden * 2
+        if how == "mask":
+            hidden = hidden[hidden > 0]
+        if how == "list":
+            hidden[0].tolist()
+        if how == "print":
+            print(hidden)
+        if how == "weight":
+            float(model[0].bias[0])
+        if how == "pointer":
+            ctypes.string_at(hidden.data_ptr(), 4)
+        return hidden.mean()
+
+    return _mlp(), torch.randn(2, WIDTH), loss_fn
+
+
+def reads_ids(kept):
+    def loss_fn(model, batch):
+        assert batch["lengths"].tolist() == [kept] * 4
+        mask = torch.arange(2048, device=DEVICE) < batch["lengths"][:, None]
+        return model(batch["x"][mask]).mean()
+
+    return _mlp(), {"x": torch.randn(4, 2048, WIDTH), "lengths": torch.full((4,), kept)}, loss_fn
+
+
+class _Mixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.router = nn.Linear(WIDTH, 4)
+        self.experts = nn.ModuleList(_mlp() for _ in range(4))
+
+    def forward(self, tokens):
+        shares, chosen = self.router(tokens).softmax(-1).topk(2)
+        result = torch.zeros_like(tokens)
+        for index, expert in enumerate(self.experts):
+            rows, slots = torch.where(chosen == index)
+            assert len(rows) == len(tokens) // 2
+            result.index_add_(0, rows, expert(tokens[rows]) * shares[rows, slots, None])
+        return result
+
+
+def mixture(batch=512):
+    return _Mixture(), torch.randn(batch, WIDTH), _mean
+
+
+def hoards(batch=4096):
+    outputs = []
+
+    def loss_fn(model, inputs):
+        hidden = model(inputs)
+        outputs.append(hidden.detach())
+        return hidden.mean()
+
+    return _mlp(), torch.randn(batch, WIDTH), loss_fn
+
+
+def without_batch():
+    return plain()

@@ -1,0 +1,92 @@
+"""Users' own code under an estimate."""
+
+import re
+from pathlib import Path
+
+import pytest
+from helpers import config_file
+
+SOURCE = Path(__file__).with_name("gpu_models.py")
+WEIGHTS = 4 * 2 * 1024 * 1025
+
+
+def own(function):
+    return f"{SOURCE}:{function}"
+
+
+def test_only_what_is_put_on_the_gpu_counts(estimate):
+    (plain,) = estimate(own("plain"), precision="fp32").rows
+    assert plain.memory.by_kind["activations"] == pytest.approx(2 * 4 * 4096 * 1024, abs=1024)
+    rows = estimate(own("placed"), precision="fp32", set="how=context,meta,copied,sliced").rows
+    assert [row.reason for row in rows] == [None] * 4
+    assert [row.memory.peak_bytes for row in rows] == pytest.approx([plain.memory.peak_bytes] * 4, rel=0.02)
+
+
+def test_the_users_own_autocast_is_cudas(estimate):
+    settings = ["device_type=cuda,cpu", "recompute=false,true"]
+    rows = estimate(own("own_autocast"), precision="fp32", set=settings).rows
+    assert [row.reason for row in rows] == [None] * 4  # the function asserts the types
+    half, _, full, _ = (row.memory.by_kind["activations"] for row in rows)
+    assert half == pytest.approx(
+        3 * 2 * 4096 * 1024 + 2 * 1024**2, rel=0.01
+    )  # with the input's and a weight's casts
+    assert full == pytest.approx(2 * 4 * 4096 * 1024, rel=0.01)
+
+
+def test_the_users_own_optimizer_has_cudas_defaults(estimate):
+    for row in estimate(own("own_optimizer"), precision="fp32", set="capturable=false,true").rows:
+        assert (row.variant["optimizer_impl"], row.memory.peak_phase) == ("foreach", "optimizer")
+        assert row.memory.at_peak["temporaries"] - 64 * 2**20 == pytest.approx(WEIGHTS, rel=0.15)
+
+
+def test_optimizers_keep_their_own_state(estimate):
+    rows = estimate(
+        own("plain"), optimizer="sgd,rmsprop,adafactor,nadam", clip=1, precision="fp16-mixed"
+    ).rows
+    copies = [row.memory.by_kind["optimizer_state"] / WEIGHTS for row in rows]
+    assert copies == pytest.approx([1, 1, 0, 2], abs=0.01)
+
+
+def test_reading_values_is_refused_with_the_line(estimate):
+    lines = SOURCE.read_text().splitlines()
+    rows = estimate(own("reads"), set="how=branch,mask,list,print,weight").rows
+    for row, code in zip(rows, ["sum() > 0", "hidden > 0", "tolist", "print", "bias[0]"], strict=True):
+        assert (row.status, row.memory.peak_bytes) == ("unsupported", None)
+        assert (
+            code in lines[int(re.match(r"gpu_models.py:(\d+) .* reads a tensor's values", row.reason)[1]) - 1]
+        )
+
+
+def test_reading_past_pytorch_gives_no_figure(estimate):
+    (row,) = estimate(own("reads"), set="how=pointer").rows
+    assert row.status == "crashed"
+    assert "gpu_models.py" in row.log
+
+
+def test_ids_and_masks_can_be_read(estimate):
+    few, many = estimate(own("reads_ids"), precision="fp32", set="kept=100,1100").rows
+    gap = many.memory.by_kind["activations"] - few.memory.by_kind["activations"]
+    assert gap == 3 * 4 * 4000 * 1024
+
+
+def test_a_mixture_of_experts_routes_evenly_and_says_so(estimate, tmp_path):
+    (row,) = estimate(own("mixture")).rows
+    assert row.observed["routing"] == "even"
+    assert re.match(r"gpu_models.py:\d+ .*torch.where.* equally often", row.warnings[0])
+
+    for experts in ({}, {"experts_implementation": "eager"}):
+        config = config_file(tmp_path, model_type="mixtral", num_key_value_heads=2, vocab_size=64, **experts)
+        (row,) = estimate(config, seq=64).rows
+        assert row.observed["routing"] == "even"
+        assert row.memory.by_kind["gradients"] == row.memory.by_kind["parameters"]
+
+
+def test_a_step_that_hoards_is_warned_of(estimate):
+    (row,) = estimate(own("hoards"), precision="fp32").rows
+    assert "keeps 17 MB more" in row.warnings[0]
+
+
+def test_max_batch_needs_a_batch_to_vary(estimate):
+    (row,) = estimate(own("without_batch"), gpu="l4", max_batch=True).rows
+    assert row.max_batch is None
+    assert "parameter named batch" in row.warnings[0]

@@ -1,0 +1,133 @@
+"""Whether a row fits, the largest batch, and what would make it fit."""
+
+import json
+
+import jsonschema
+import pytest
+from helpers import ROOT, rendered, user
+from hypothesis import given
+from hypothesis import strategies as st
+
+import stepbench
+from stepbench.core import gpus, parse
+from stepbench.core.results import Memory, Row
+from stepbench.study import foresight, grid
+from stepbench.study.estimator import Estimator
+from stepbench.study.max_batch import largest_batch
+from stepbench.study.request import make_request
+from stepbench.study.survey import survey
+
+LONG = {"batch": 64, "seq": 1024}
+
+
+def test_fits_is_marginal_between_the_peak_and_the_whole_process(estimate):
+    memory = estimate("mini-llama", **LONG).rows[0].memory
+    sizes = [memory.peak_bytes, memory.peak_bytes + gpus.CONTEXT_BYTES, memory.process_bytes * 1.03]
+    rows = [estimate("mini-llama", **LONG, gpu_memory=int(size)).rows[0] for size in sizes]
+    assert [row.fits for row in rows] == ["no", "marginal", "yes"]
+    assert [bool(row.remedies) for row in rows] == [True, True, False]
+
+
+def test_the_largest_batch_fits_and_the_next_does_not(estimate):
+    results = estimate("mini-llama", seq=1024, gpu_memory="2GB", max_batch=True)
+    (row,) = results.rows
+    assert row.variant["batch"] == row.max_batch > 10
+    rows = estimate("mini-llama", seq=1024, gpu_memory="2GB", batch=[row.max_batch, row.max_batch + 1]).rows
+    assert [one.fits == "yes" for one in rows] == [True, False]
+    assert rows[0].id == row.id
+    assert f"sure to fit is {row.max_batch}." in rendered(results)
+
+
+@given(st.integers(0, 5000), st.integers(1, 300), st.integers(0, 2000))
+def test_the_search_is_exact_and_short(limit, start, flat_until):
+    tried = set()
+
+    def fake(changes):
+        batch = changes["batch"]
+        tried.add(batch)
+        memory = Memory(peak_bytes=1000 + max(batch, flat_until))
+        return Row(id="", model="", variant={}, memory=memory, fits="yes" if batch <= limit else "no")
+
+    assert largest_batch(fake, start, capacity=int((1000 + limit) * 1.05)) == limit
+    assert len(tried) <= 22
+
+
+def test_each_remedy_fits_and_the_mildest_comes_first(estimate):
+    options = {**LONG, "attention": "eager", "gpu_memory": "3GB"}
+    (row,) = estimate("mini-llama", **options).rows
+    assert row.fits == "no"
+    assert row.remedies[0].changes == {"attention": "sdpa"}
+    split = row.remedies[1].changes
+    assert split["batch"] * split["accumulate"] == 64
+    assert estimate("mini-llama", **options | {"batch": 2 * split["batch"]}).rows[0].fits != "yes"
+    for remedy in row.remedies:
+        (changed,) = estimate("mini-llama", **options | remedy.changes).rows
+        assert (changed.fits, changed.memory.peak_bytes) == ("yes", remedy.peak_bytes)
+
+
+def test_changes_are_combined_only_as_far_as_needed(estimate):
+    results = estimate(
+        "gpt2", batch=1, seq=1024, attention="eager", optimizer_impl="foreach", gpu_memory="3.45GB"
+    )
+    mildest, *others = results.rows[0].remedies
+    assert mildest.same_mathematics and len(mildest.changes) > 1
+    assert others and not any(remedy.same_mathematics for remedy in others)
+    for name in mildest.changes:
+        fewer = {"attention": "eager", "optimizer_impl": "foreach"} | mildest.changes
+        fewer[name] = results.rows[0].variant[name]
+        assert estimate("gpt2", batch=1, seq=1024, gpu_memory="3.45GB", **fewer).rows[0].fits != "yes"
+
+
+def test_a_grid_is_saved_and_shown(estimate, tmp_path):
+    out = tmp_path / "estimates.json"
+    results = estimate("gpt2", precision="bf16-true,fp32", compile="default", gpu_memory="1GB", out=out)
+    jsonschema.validate(
+        json.loads(out.read_text()), json.loads((ROOT / "docs/results.schema.json").read_text())
+    )
+    assert stepbench.load(out) == results
+    text = rendered(results)
+    assert max(map(len, text.splitlines())) <= 80
+    for said in ("the eager figure", "weights alone take 498 MB", "0 of 2 rows will fit"):
+        assert said in " ".join(text.split())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"gpu": "h10"}, "Did you mean 'h100'"),
+        ({"gpu_memory": 40}, "with its unit"),
+        ({"gpu_memory": "-4GB"}, "is not a size"),
+        ({"max_batch": True}, "needs --gpu"),
+    ],
+)
+def test_bad_input_is_refused(options, message):
+    with pytest.raises(stepbench.UsageError, match=message):
+        stepbench.estimate("gpt2", **options)
+
+
+def test_a_function_that_returns_the_wrong_thing_is_bad_input(estimate, tmp_path):
+    (tmp_path / "model.py").write_text("def build():\n    return 3\n")
+    with pytest.raises(stepbench.UsageError, match="must return"):
+        estimate(f"{tmp_path}/model.py:build", out=tmp_path / "out.json")
+    assert not (tmp_path / "out.json").exists()
+
+
+def test_sizes_and_names_are_read_as_people_write_them():
+    assert list(map(parse.memory_size, ["40GB", "24 GiB", "512mb", 8e10])) == [4e10, 24 * 2**30, 512e6, 8e10]
+    assert list(map(gpus.parse_gpu, ["H100", "RTX 4090", "Tesla T4"])) == ["h100", "rtx-4090", "t4"]
+
+
+def test_run_foresees_only_eager_rows_that_are_sure_not_to_fit(launcher):
+    options = {
+        "batch": "1,2,64",
+        "seq": 1024,
+        "attention": "eager",
+        "compile": "off,default",
+        "gpu_memory": "3GB",
+    }
+    request = make_request(["mini-llama", user("attention")], options, "estimate")
+    planned = grid.plan(request, *survey(request, launcher))
+    estimator = Estimator(launcher, request.settings, request.target)
+    (row,) = foresight.hopeless_rows(planned, estimator, 3 * 10**9, budget_s=300)
+    assert (row.model, row.variant["batch"], row.variant["compile"]) == ("mini-llama", 64, "off")
+    assert not list(foresight.hopeless_rows(planned, estimator, 3 * 10**9, budget_s=0))
