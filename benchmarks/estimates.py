@@ -70,7 +70,7 @@ def compare(cases):
     return met and statistics.median(errors) <= 0.005
 
 
-def record(cases, jobs=3):
+def record(cases, jobs=4):
     """Side by side, since no time is kept."""
 
     def measure(some):

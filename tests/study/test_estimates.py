@@ -66,16 +66,11 @@ def test_each_remedy_fits_and_the_mildest_comes_first(estimate):
 
 
 def test_changes_are_combined_only_as_far_as_needed(estimate):
-    results = estimate(
-        "gpt2", batch=1, seq=1024, attention="eager", optimizer_impl="foreach", gpu_memory="3.45GB"
-    )
-    mildest, *others = results.rows[0].remedies
-    assert mildest.same_mathematics and len(mildest.changes) > 1
-    assert others and not any(remedy.same_mathematics for remedy in others)
-    for name in mildest.changes:
-        fewer = {"attention": "eager", "optimizer_impl": "foreach"} | mildest.changes
-        fewer[name] = results.rows[0].variant[name]
-        assert estimate("gpt2", batch=1, seq=1024, gpu_memory="3.45GB", **fewer).rows[0].fits != "yes"
+    options = {"batch": 1, "seq": 1024, "set": "vocab_size=1000", "gpu_memory": "2.68GB"}
+    (row,) = estimate("gpt2", **options, attention="eager", optimizer_impl="foreach").rows
+    mildest, *others = row.remedies
+    assert mildest.changes == {"optimizer_impl": "fused", "checkpointing": "on"}
+    assert [remedy.same_mathematics for remedy in (mildest, *others)] == [True] + [False] * len(others)
 
 
 def test_a_grid_is_saved_and_shown(estimate, tmp_path):
