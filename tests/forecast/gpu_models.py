@@ -3,6 +3,7 @@
 import copy
 import ctypes
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
@@ -37,6 +38,9 @@ def placed(how, batch=4096):
             copy.deepcopy(torch.randn(batch, WIDTH).pin_memory().cuda()),
             _mean,
         )
+    if how == "numpy":
+        data = torch.from_numpy(np.zeros((50 * batch, WIDTH), dtype="float32"))
+        return _mlp(), data[:batch], lambda m, x: _mean(m, x) * data.ndim
     data = torch.randn(10**7, WIDTH)  # 41 GB, which stay on the host
     return (
         _mlp().to(DEVICE),

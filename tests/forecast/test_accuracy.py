@@ -108,6 +108,7 @@ def test_what_cannot_be_simulated_gets_the_eager_figure_and_says_so(estimate):
 
 
 def test_every_kind_of_input_is_estimated(estimate):
-    rows = estimate("mini-t5", "mini-vit", "mini-clip", "hf:WhisperForConditionalGeneration", batch=2).rows
-    assert [row.reason for row in rows] == [None] * 4
+    speech = ("hf:WhisperForConditionalGeneration", "hf:Wav2Vec2ForCTC")
+    rows = estimate("mini-t5", "mini-vit", "mini-clip", *speech, batch=2).rows
+    assert [row.reason for row in rows] == [None] * 5
     assert all(row.memory.by_kind["activations"] > 10**5 for row in rows)

@@ -17,9 +17,9 @@ def own(function):
 def test_only_what_is_put_on_the_gpu_counts(estimate):
     (plain,) = estimate(own("plain"), precision="fp32").rows
     assert plain.memory.by_kind["activations"] == pytest.approx(2 * 4 * 4096 * 1024, abs=1024)
-    rows = estimate(own("placed"), precision="fp32", set="how=context,meta,copied,sliced").rows
-    assert [row.reason for row in rows] == [None] * 4
-    assert [row.memory.peak_bytes for row in rows] == pytest.approx([plain.memory.peak_bytes] * 4, rel=0.02)
+    rows = estimate(own("placed"), precision="fp32", set="how=context,meta,copied,numpy,sliced").rows
+    assert [row.reason for row in rows] == [None] * 5
+    assert [row.memory.peak_bytes for row in rows] == pytest.approx([plain.memory.peak_bytes] * 5, rel=0.02)
 
 
 def test_the_users_own_autocast_is_cudas(estimate):

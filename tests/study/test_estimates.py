@@ -69,7 +69,15 @@ def test_changes_are_combined_only_as_far_as_needed(estimate):
     options = {"batch": 1, "seq": 1024, "set": "vocab_size=1000", "gpu_memory": "2.68GB"}
     (row,) = estimate("gpt2", **options, attention="eager", optimizer_impl="foreach").rows
     mildest, *others = row.remedies
-    assert mildest.changes == {"optimizer_impl": "fused", "checkpointing": "on"}
+    assert len(mildest.changes) > 1
+    for name in mildest.changes:
+        fewer = {
+            "attention": "eager",
+            "optimizer_impl": "foreach",
+            **mildest.changes,
+            name: row.variant[name],
+        }
+        assert estimate("gpt2", **options, **fewer).rows[0].fits != "yes"
     assert [remedy.same_mathematics for remedy in (mildest, *others)] == [True] + [False] * len(others)
 
 

@@ -50,7 +50,14 @@ class _Disguise(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         simulator, kwargs = self._simulator, kwargs or {}
-        first = args[0] if args and isinstance(args[0], torch.Tensor) else None
+        first = (
+            args[0][0]
+            if args and isinstance(args[0], list | tuple) and args[0]
+            else args[0]
+            if args
+            else None
+        )
+        first = first if isinstance(first, torch.Tensor) else None
         if func in _ANSWERS:
             spoofed = _sees_gpu(sys._getframe(1)) and simulator.on_gpu(args[0])
             return _ANSWERS[func] if spoofed else func(*args)

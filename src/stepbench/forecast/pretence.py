@@ -33,7 +33,7 @@ def pretend(target: Target) -> Iterator[Pretence]:
                 library.impl(name, kernel, "AutogradCPU")
         with (
             mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # modes do not reach other threads
-            torch.backends.mkldnn.flags(enabled=False),
+            torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
             torch.compiler.set_stance("force_eager"),
             autocast.following_cuda(),
             disguised(simulator, target),

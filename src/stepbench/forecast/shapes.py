@@ -24,10 +24,15 @@ def _ctc_loss(scores: Any, targets: Any, input_lengths: Any, target_lengths: Any
     return scores.new_empty(batch), scores.new_empty(batch, frames, 2 * max(target_lengths) + 1)
 
 
+def _ctc_loss_backward(gradient: Any, scores: Any, *rest: Any) -> Any:
+    return torch.empty_like(scores)
+
+
 OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_product,
     aten._ctc_loss.default: _ctc_loss,
-    aten._ctc_loss_backward.default: lambda gradient, scores, *rest: torch.empty_like(scores),
+    aten._ctc_loss_backward.default: _ctc_loss_backward,
+    aten._ctc_loss_backward.Tensor: _ctc_loss_backward,
 }
 
 

@@ -116,8 +116,9 @@ class Simulator(TorchDispatchMode):
             raise UnsupportedError(f"{values.reader()} uses sparse tensors, whose size is not known.")
         tags = [self._tag(tensor) for tensor in inputs]
         on_gpu = self.destination
-        if traits.name == "lift_fresh":  # torch.tensor() has made it, unseen
-            self._adopt(args[0], Values.KNOWN, self.among_gpu_tensors if on_gpu is None else on_gpu)
+        if traits.name == "lift_fresh":  # made unseen, from a list or by NumPy
+            if on_gpu:
+                self._adopt(args[0], Values.KNOWN, on_gpu)
             return func(*args)
         if on_gpu is None:
             on_gpu = any(tag.on_gpu for tag in tags) if tags else self.among_gpu_tensors
@@ -157,14 +158,15 @@ class Simulator(TorchDispatchMode):
         if func is aten._local_scalar_dense.default and values.is_harmless_read():
             return torch.zeros((), dtype=args[0].dtype).item(), known
         if reads:
-            func, args = values.without_masks(func, args, self.is_known)
+            func, args = values.with_plain_sizes(func, args, self.is_known)
             inputs = tensors_of([args, *kwargs.values()])
 
         plan = self._plan(func, traits, args, kwargs)
         if plan.is_view:
             return func(*args, **kwargs), known
         if known is not Values.UNKNOWN:
-            largest = max((tensor.numel() for tensor in inputs[traits.takes_template :]), default=0)
+            read = inputs[traits.takes_template :]
+            largest = max((tensor.numel() for tensor in read), default=0) if inputs else None
             blank = "empty" in traits.name
             if all(
                 values.worth_computing(new, largest, on_gpu, blank, self._real_bytes) for new in plan.fresh
@@ -202,6 +204,8 @@ class Simulator(TorchDispatchMode):
 
     def _tag(self, tensor: torch.Tensor) -> _Tag:
         """A tensor from before the simulation, or from NumPy, is a real one on the host."""
+        while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # under vmap
+            tensor = torch._C._functorch.get_unwrapped(tensor)
         storage: Any = tensor.untyped_storage()
         if not hasattr(storage, "stepbench"):
             storage.stepbench = _Tag(self, Values.KNOWN, on_gpu=False, real_bytes=0)

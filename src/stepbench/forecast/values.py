@@ -57,7 +57,9 @@ def unknown_values() -> UnsupportedError:
     )
 
 
-def worth_computing(output: Layout, largest_input: int, on_gpu: bool, blank: bool, real_bytes: int) -> bool:
+def worth_computing(
+    output: Layout, largest_input: int | None, on_gpu: bool, blank: bool, real_bytes: int
+) -> bool:
     """Ids, masks and positions stay real, so that the model takes the branches of a real run.
 
     So does data that is being prepared on the host. `blank` is for memory that weights will fill.
@@ -67,7 +69,9 @@ def worth_computing(output: Layout, largest_input: int, on_gpu: bool, blank: boo
         return True
     if not (output.dtype.is_floating_point or output.dtype.is_complex):
         return entries <= _MOST_ENTRIES and real_bytes < 2 * _MOST_BYTES
-    most = min(largest_input, _MOST_FLOATS) if on_gpu else _MOST_ENTRIES
+    most = _MOST_FLOATS if on_gpu else _MOST_ENTRIES
+    if on_gpu and largest_input is not None:
+        most = min(most, largest_input)
     return not blank and entries <= most and real_bytes < _MOST_BYTES
 
 
@@ -96,8 +100,10 @@ def has_mask(indices: Sequence[torch.Tensor | None]) -> bool:
     return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
 
 
-def without_masks(func: Any, args: Sequence[Any], is_known: IsKnown) -> tuple[Any, Sequence[Any]]:
-    """A call that gives the same shape, with a count in place of each known mask."""
+def with_plain_sizes(func: Any, args: Sequence[Any], is_known: IsKnown) -> tuple[Any, Sequence[Any]]:
+    """A call that gives the same shape, with numbers in place of known masks and lengths."""
+    if func is aten._ctc_loss.Tensor and is_known(args[3]):
+        return aten._ctc_loss.default, (*args[:2], [], args[3].tolist())
     if func is aten.masked_select.default and is_known(args[1]):
         source, mask = torch.broadcast_tensors(*args)
         return aten.new_empty.default, (source, [int(mask.count_nonzero())])
