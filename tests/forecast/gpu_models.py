@@ -132,3 +132,50 @@ def hoards(batch=4096):
 
 def without_batch():
     return plain()
+
+
+def common(case, batch=4096, device=None):
+    model, inputs, loss_fn = plain(batch)
+    if case == "mse":
+        return model, inputs, lambda m, x: nn.functional.mse_loss(m(x), x)
+    if case == "offload":
+
+        def loss_fn(model, inputs):
+            with torch.autograd.graph.save_on_cpu(pin_memory=True):
+                return _mean(model, inputs)
+
+    if case == "teacher":
+        teacher = _mlp().to(device).requires_grad_(False)
+        return model, inputs, lambda m, x: _mean(m, teacher(x))
+    if case == "lazy":
+        return nn.Sequential(nn.LazyLinear(WIDTH), nn.GELU(), nn.LazyLinear(WIDTH)), inputs, loss_fn
+    if case == "noise":
+        generator = torch.Generator(device=device)
+        return model, inputs, lambda m, x: _mean(m, torch.randn(x.shape, device=device, generator=generator))
+    if case == "sampling":
+        return model, inputs, lambda m, x: torch.distributions.Normal(m(x), 1).rsample().mean()
+    if case == "causal":
+        encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(WIDTH, 8, batch_first=True), 1)
+        mask = nn.Transformer.generate_square_subsequent_mask(batch // 8, device=device)
+        return encoder, inputs.view(8, -1, WIDTH), lambda m, x: m(x, mask=mask).mean()
+    if case == "packed":
+
+        def loss_fn(model, inputs):
+            return model(nn.utils.rnn.pack_padded_sequence(inputs, [9, 4]))[0].data.mean()
+
+        return nn.GRU(WIDTH, 8), torch.randn(10, 2, WIDTH), loss_fn
+    if case == "skips":
+        return model, inputs, lambda m, x: _mean(m if torch.rand([]) < 0.5 else m[0], x)
+    if case == "stream":
+        torch.cuda.Stream()
+    return model, inputs, loss_fn
+
+
+def normalised(batch=64):
+    model = nn.Sequential(nn.Linear(1, 2**20), nn.BatchNorm1d(2**20), nn.Tanh())
+    return model, torch.randn(batch, 1), _mean
+
+
+def limited(batch=2):
+    assert batch < 10, "the data set is too small"
+    return plain(batch)

@@ -90,3 +90,33 @@ def test_max_batch_needs_a_batch_to_vary(estimate):
     (row,) = estimate(own("without_batch"), gpu="l4", max_batch=True).rows
     assert row.max_batch is None
     assert "parameter named batch" in row.warnings[0]
+
+
+def test_common_code_is_estimated(estimate):
+    cases = ["plain", "mse", "offload", "teacher", "lazy", "noise", "sampling", "causal", "packed", "skips"]
+    rows = dict(zip(cases, estimate(own("common"), precision="fp32", set={"case": cases}).rows, strict=True))
+    assert {case: row.reason for case, row in rows.items()} == dict.fromkeys(cases)
+    kept = {case: round(row.memory.by_kind["activations"] / (4 * 4096 * 1024)) for case, row in rows.items()}
+    assert [kept[case] for case in ("plain", "mse", "offload", "lazy", "noise")] == [2, 4, 0, 2, 3]
+    assert rows["lazy"].parameters == rows["plain"].parameters
+    held = {module.name: module.by_kind["parameters"] for module in rows["teacher"].memory.modules}
+    assert held["(outside the model)"] == held["* (Linear)"] == WEIGHTS
+    assert [case for case, row in rows.items() if row.warnings] == ["packed", "skips"]
+    assert "one draw" in rows["skips"].warnings[0]
+
+
+def test_what_needs_the_driver_is_named(estimate):
+    (row,) = estimate(own("common"), set="case=stream").rows
+    assert row.status == "unsupported"
+    assert "(`torch.cuda.Stream()`) needs a real GPU" in row.reason
+
+
+def test_searches_do_without_a_batch_of_one(estimate):
+    (row,) = estimate(own("normalised"), batch=64, gpu_memory="1.3GB", precision="fp32", max_batch=True).rows
+    assert 2 <= row.remedies[0].changes["batch"] <= row.max_batch < 64
+
+
+def test_a_batch_without_an_estimate_is_no_maximum(estimate):
+    (row,) = estimate(own("limited"), gpu="h100", max_batch=True).rows
+    assert row.max_batch is None
+    assert "9 fits" in row.warnings[0] and "too small" in row.warnings[0]

@@ -145,6 +145,7 @@ def test_running_out_of_gpu_memory_is_a_row(on_gpu):
     ("model", "options"),
     [
         ("mini-llama", {"batch": 64, "seq": 1024, "padding": 0.3, "precision": "fp16-mixed"}),
+        (f"{ROOT}/tests/forecast/gpu_models.py:common", {"batch": 65536, "set": "case=mse"}),
         ("mini-t5", {"batch": 32, "seq": 512, "checkpointing": "on"}),
         (
             f"{ROOT}/tests/forecast/gpu_models.py:own_autocast",

@@ -90,7 +90,7 @@ def test_a_grid_is_saved_and_shown(estimate, tmp_path):
     assert stepbench.load(out) == results
     text = rendered(results)
     assert max(map(len, text.splitlines())) <= 80
-    for said in ("the eager figure", "weights alone take 498 MB", "0 of 2 rows will fit"):
+    for said in ("the eager-mode figure", "weights alone take 498 MB", "0 of 2 rows will fit"):
         assert said in " ".join(text.split())
 
 

@@ -81,7 +81,7 @@ def memory_size(raw: object) -> int:
         raise UsageError(f"{raw!r} is not a size, such as 40GB or 24GiB.")
     size: float = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
     if not 10**6 <= size <= 10**18:
-        raise UsageError(f"{raw} is out of range: give a size with its unit, such as 40GB or 24GiB.")
+        raise UsageError(f"{raw} is no GPU's memory. Give a size with its unit, such as 40GB or 24GiB.")
     return round(size)
 
 

@@ -51,7 +51,15 @@ def _rms_norm(source: torch.Tensor, shape: Sequence[int], weight: Any = None, ep
     return (normed if weight is None else normed * weight).type_as(source)
 
 
+def _pack(padded: torch.Tensor, lengths: torch.Tensor, batch_first: bool) -> Any:
+    """In operators whose sizes follow from the lengths alone."""
+    longest = int(lengths.max())
+    present = torch.arange(longest)[:, None] < lengths
+    return (padded.transpose(0, 1) if batch_first else padded)[:longest][present], present.sum(1)
+
+
 CUDA_WAYS: dict[str, Callable[..., Any]] = {
+    "_pack_padded_sequence": _pack,
     "dropout": _dropout,
     "softmax.int": _softmax(aten._softmax),
     "log_softmax.int": _softmax(aten._log_softmax),

@@ -1,28 +1,23 @@
-"""Making the simulator's CPU tensors pass for CUDA tensors.
-
-PyTorch's own code is still told of a CPU, since it would go on to call the driver. Other code sees the GPU.
-"""
+"""Making the simulator's CPU tensors pass for CUDA tensors, and following them between host and GPU."""
 
 import contextlib
 import sys
-from collections.abc import Iterator, Sequence
-from types import FrameType, SimpleNamespace
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 from unittest import mock
 
 import torch
 import torch.utils._device
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
-from torch.utils.checkpoint import DefaultDeviceType
 
-from stepbench.core.gpus import GPUS, USUAL, Target, datasheet
 from stepbench.forecast import values
 from stepbench.forecast.simulator import Simulator
+from stepbench.forecast.stand_ins import sees_gpu
 
 GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
 
 _Tensor: Any = torch.Tensor
-_SEES_GPU = tuple(values.TORCH_FOLDER + name for name in ("amp/", "cuda/amp/"))
 _ANSWERS = {
     _Tensor.device.__get__: GPU,
     _Tensor.is_cuda.__get__: True,
@@ -36,9 +31,10 @@ _READERS = {
 }
 
 
-def _sees_gpu(frame: FrameType) -> bool:
-    name = frame.f_code.co_filename
-    return not name.startswith(values.TORCH_FOLDER) or name.startswith(_SEES_GPU)
+def _first_tensor(args: Any) -> torch.Tensor | None:
+    while isinstance(args, list | tuple) and args:
+        args = args[0]
+    return args if isinstance(args, torch.Tensor) else None
 
 
 class _Disguise(TorchFunctionMode):
@@ -50,16 +46,9 @@ class _Disguise(TorchFunctionMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         simulator, kwargs = self._simulator, kwargs or {}
-        first = (
-            args[0][0]
-            if args and isinstance(args[0], list | tuple) and args[0]
-            else args[0]
-            if args
-            else None
-        )
-        first = first if isinstance(first, torch.Tensor) else None
+        first = _first_tensor(args)
         if func in _ANSWERS:
-            spoofed = _sees_gpu(sys._getframe(1)) and simulator.on_gpu(args[0])
+            spoofed = sees_gpu(sys._getframe(1)) and simulator.on_gpu(args[0])
             return _ANSWERS[func] if spoofed else func(*args)
         if func in _READERS and not simulator.is_known(args[0]):
             raise values.unknown_values()
@@ -77,12 +66,12 @@ class _Disguise(TorchFunctionMode):
         func, args, kwargs = _on_the_cpu(func, args, kwargs)
         on_gpu = device.type == "cuda"
         # In PyTorch's own code a named CPU is most likely some tensor's device.
-        if device is not _CPU and not on_gpu and not _sees_gpu(sys._getframe(1)):
+        if device is not _CPU and not on_gpu and not sees_gpu(sys._getframe(1)):
             on_gpu = first is None or simulator.on_gpu(first)
         with self._placing(on_gpu, on_gpu):
             result = func(*args, **kwargs)
             stayed = isinstance(result, torch.Tensor) and simulator.on_gpu(result) != on_gpu
-            return result.clone() if stayed else result
+            return result.clone() if stayed and not is_lazy(result) else result
 
     def _device(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> torch.device | None:
         """Where the call is to put its result, if it says."""
@@ -121,61 +110,30 @@ def _on_the_cpu(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> tuple
     return func, args, {**kwargs, "device": _CPU}
 
 
-def _cuda_module(target: Target) -> dict[str, Any]:
-    major, minor = target.capability
-    sheet = datasheet(target.name) or GPUS[USUAL]
-    properties = SimpleNamespace(
-        name=target.name,
-        major=major,
-        minor=minor,
-        total_memory=target.memory_bytes or sheet.memory_bytes,
-        # Their product is the bandwidth, by which transformers chooses how experts multiply.
-        memory_bus_width=4096,
-        memory_clock_rate=round(sheet.gb_per_s * 1e6 / 1024),
-    )
-    answers = {
-        "current_device": 0,
-        "get_device_capability": target.capability,
-        "get_device_name": target.name,
-        "get_device_properties": properties,
-        "is_bf16_supported": major >= 8,
-        "is_current_stream_capturing": False,
-        **dict.fromkeys(("synchronize", "empty_cache", "set_device", "reset_peak_memory_stats")),
-    }
-    return {
-        **{name: lambda *args, answer=answer, **kwargs: answer for name, answer in answers.items()},
-        "is_available": lambda: _sees_gpu(sys._getframe(1)),
-        "device_count": lambda: int(_sees_gpu(sys._getframe(1))),
-    }
-
-
-def _check_fused(weight: torch.Tensor, cuda_unsupported: bool = False) -> None:
-    if cuda_unsupported or not weight.is_floating_point():
-        raise RuntimeError("this optimizer has no fused kernel for such weights on CUDA.")
-
-
-# So that optimizers default to foreach, and are capturable or fused where they are on CUDA.
-_OPTIMIZER_CHECKS = {
-    "_get_foreach_kernels_supported_devices": lambda: ["cpu"],
-    "_get_capturable_supported_devices": lambda supports_xla=True: ["cpu"],
-    "_device_dtype_check_for_fused": _check_fused,
-}
-
-
 @contextlib.contextmanager
-def disguised(simulator: Simulator, target: Target) -> Iterator[None]:
-    mode, run_backward = _Disguise(simulator), torch.autograd.graph._engine_run_backward
+def disguised(simulator: Simulator) -> Iterator[None]:
+    mode = _Disguise(simulator)
+    push_hooks = torch._C._autograd._push_saved_tensors_default_hooks
 
-    def backward(*args: Any, **kwargs: Any) -> Any:
-        with mode:  # `backward()` has switched it off, and checkpoints run the model's code again
-            return run_backward(*args, **kwargs)
+    def seen(function: Callable[..., Any]) -> Callable[..., Any]:
+        """For the user's code that PyTorch calls from within a function, where the mode is off."""
 
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.multiple(torch.cuda, **_cuda_module(target)))
-        stack.enter_context(mock.patch.object(torch.autograd, "_engine_run_backward", backward))
-        stack.enter_context(mock.patch.object(DefaultDeviceType, "_default_device_type", "cuda"))
-        for name, module in list(sys.modules.items()):
-            for check in _OPTIMIZER_CHECKS.keys() & vars(module) if name.startswith("torch.optim.") else ():
-                stack.enter_context(mock.patch.object(module, check, _OPTIMIZER_CHECKS[check]))
-        stack.enter_context(mode)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            is_on = mode in torch.overrides._get_current_function_mode_stack()
+            with contextlib.nullcontext() if is_on else mode:
+                return function(*args, **kwargs)
+
+        return call
+
+    with (
+        mock.patch.object(
+            torch.autograd, "_engine_run_backward", seen(torch.autograd.graph._engine_run_backward)
+        ),
+        mock.patch.object(
+            torch._C._autograd,
+            "_push_saved_tensors_default_hooks",
+            lambda pack, unpack: push_hooks(seen(pack), seen(unpack)),
+        ),
+        mode,
+    ):
         yield

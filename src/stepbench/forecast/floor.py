@@ -8,6 +8,7 @@ import torch
 
 from stepbench.core.gpus import Datasheet
 from stepbench.forecast.phantoms import tensors_of
+from stepbench.forecast.scratch import uses_tf32
 from stepbench.meters.flops import product_flops
 
 _RATES = {torch.bfloat16: "bf16", torch.float16: "fp16"}
@@ -27,9 +28,8 @@ class Work:
         named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
         if named.get("is_causal"):  # fused kernels skip the masked half
             flops //= 2
-        backend: Any = torch.backends.cudnn if "convolution" in func.__name__ else torch.backends.cuda.matmul
         # The efficient kernel does fp32 on tensor cores too.
-        tf32 = backend.allow_tf32 or "attention" in func.__name__
+        tf32 = uses_tf32("convolution" in func.__name__) or "attention" in func.__name__
         self._flops[_RATES.get(tensors_of(args)[0].dtype, "tf32" if tf32 else "fp32")] += flops
 
     def seconds(self, gpu: Datasheet) -> float:

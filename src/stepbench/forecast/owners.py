@@ -12,14 +12,16 @@ from torch import nn
 OUTSIDE = "(loss and top level)"
 
 
-def family(name: str) -> str:
+def _family(name: str, module: nn.Module) -> str:
     """One name for the same module in every layer."""
-    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name) or OUTSIDE
+    family = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    return f"{family} ({type(module).__name__})" if family.endswith("*") else family or OUTSIDE
 
 
 class Owners:
     def __init__(self, model: nn.Module) -> None:
-        self._names = {id(module): family(name) for name, module in model.named_modules()}
+        self._names = {id(module): _family(name, module) for name, module in model.named_modules()}
+        self._model = model
         self._running = [OUTSIDE]
         # Autograd numbers its nodes in order, so the backward pass can look up who made one.
         self._first_nodes, self._makers = [0], [OUTSIDE]
@@ -29,6 +31,12 @@ class Owners:
         if node is None or len(self._running) > 1:
             return self._running[-1]
         return self._makers[bisect.bisect_right(self._first_nodes, node._sequence_nr()) - 1]
+
+    def holdings(self) -> Iterator[tuple[torch.Tensor, str]]:
+        """Each weight and buffer, with its module. A tied one's first module comes last."""
+        for module in reversed(list(self._model.modules())):
+            for tensor in (*module.parameters(recurse=False), *module.buffers(recurse=False)):
+                yield tensor, self._names[id(module)]
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:

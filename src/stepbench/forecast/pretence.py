@@ -2,6 +2,8 @@
 
 import contextlib
 import os
+import re
+import traceback
 import warnings
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -9,12 +11,20 @@ from unittest import mock
 
 import torch
 
+from stepbench.core.errors import UnsupportedError
 from stepbench.core.gpus import Target
-from stepbench.forecast import autocast
+from stepbench.forecast import autocast, values
 from stepbench.forecast.attention import Attention
 from stepbench.forecast.choices import CUDA_WAYS
 from stepbench.forecast.disguise import disguised
 from stepbench.forecast.simulator import Simulator
+from stepbench.forecast.stand_ins import answering_for
+
+_WANTS_DRIVER = re.compile(
+    r"CUDA driver|NVIDIA driver|No CUDA GPUs|no CUDA-capable|not compiled with CUDA|not linked with support"
+    r"|dummy base class|is_available\(\) is False|active drivers|FlexAttention does not"
+    r"|torch\.cuda\.\w+ not available"
+)
 
 
 class Pretence(NamedTuple):
@@ -32,11 +42,21 @@ def pretend(target: Target) -> Iterator[Pretence]:
             for name, kernel in {**CUDA_WAYS, "scaled_dot_product_attention": attention}.items():
                 library.impl(name, kernel, "AutogradCPU")
         with (
-            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"),  # modes do not reach other threads
+            # Modes do not reach other threads, and kernels from the Hub need a real GPU.
+            mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1", USE_HUB_KERNELS="0"),
             torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
             torch.compiler.set_stance("force_eager"),
             autocast.following_cuda(),
-            disguised(simulator, target),
+            answering_for(target),
+            disguised(simulator),
             simulator,
         ):
-            yield Pretence(simulator, attention)
+            try:
+                yield Pretence(simulator, attention)
+            except Exception as error:
+                if not _WANTS_DRIVER.search(str(error)):
+                    raise
+                line = values.reader(traceback.extract_tb(error.__traceback__))
+                raise UnsupportedError(
+                    f"{line} needs a real GPU. Measure it with `stepbench run`."
+                ) from error

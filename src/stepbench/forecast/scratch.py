@@ -19,6 +19,11 @@ def cublas_workspace(capability: tuple[int, int]) -> int:
     return 32 * 2**20 if capability[0] >= 9 else 8 * 2**20 + 128 * 2**10
 
 
+def uses_tf32(convolution: bool) -> bool:
+    backends: Any = torch.backends
+    return bool((backends.cudnn.conv if convolution else backends.cuda.matmul).fp32_precision == "tf32")
+
+
 def _bytes(tensor: torch.Tensor) -> int:
     return tensor.numel() * tensor.element_size()
 
@@ -55,7 +60,7 @@ def _embedding_backward(args: Sequence[Any], outputs: Sequence[torch.Tensor]) ->
 
 def _convolution(operands: Sequence[torch.Tensor], groups: int) -> Iterator[int]:
     """Tensor cores want channels last, so cuDNN transposes. Its other algorithms' needs are not known."""
-    tensor_cores = operands[0].element_size() == 2 or torch.backends.cudnn.allow_tf32
+    tensor_cores = operands[0].element_size() == 2 or uses_tf32(convolution=True)
     depthwise = groups > 1 and groups == operands[0].shape[1]
     if tensor_cores and not depthwise and operands[0].stride(1) != 1:
         yield sum(map(_bytes, operands))
@@ -68,10 +73,16 @@ def _reduction(args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Iterator
         yield source.numel() * result.element_size()
 
 
+def _unreduced_losses(args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Iterator[int]:
+    if not outputs[0].ndim:
+        yield _bytes(args[0])
+
+
 _RULES: dict[str, Callable[[Sequence[Any], Sequence[torch.Tensor]], Iterator[int]]] = {
     **dict.fromkeys(("mm", "addmm", "bmm", "baddbmm"), _matrix_copies),
     **dict.fromkeys(("_softmax", "_log_softmax", "_log_softmax_backward_data"), _contiguous_copies),
     **dict.fromkeys(("native_layer_norm", "native_layer_norm_backward"), _contiguous_copies),
+    **dict.fromkeys(("mse_loss", "smooth_l1_loss", "huber_loss"), _unreduced_losses),
     "_softmax_backward_data": _softmax_backward,
     "_scaled_dot_product_flash_attention_backward": _attention_backward,
     "_scaled_dot_product_cudnn_attention_backward": _attention_backward,

@@ -1,4 +1,4 @@
-"""Results' shapes where PyTorch has no meta kernel, or one that refuses what CUDA takes."""
+"""Results' shapes where PyTorch has no meta kernel, or one that differs from CUDA's."""
 
 import functools
 from collections.abc import Callable
@@ -28,7 +28,21 @@ def _ctc_loss_backward(gradient: Any, scores: Any, *rest: Any) -> Any:
     return torch.empty_like(scores)
 
 
+def _pointwise_loss(reduction_at: int) -> Callable[..., Any]:
+    """The scalar keeps the memory of the unreduced losses."""
+
+    def loss(*args: Any) -> Any:
+        losses = args[0] - args[1]
+        reduces = len(args) <= reduction_at or args[reduction_at] != 0
+        return losses.as_strided((), ()) if reduces else losses
+
+    return loss
+
+
 OWN_KERNELS: dict[Any, Callable[..., Any]] = {
+    aten.mse_loss.default: _pointwise_loss(2),
+    aten.smooth_l1_loss.default: _pointwise_loss(2),
+    aten.binary_cross_entropy.default: _pointwise_loss(3),
     aten._grouped_mm.default: _grouped_product,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss_backward.default: _ctc_loss_backward,

@@ -27,6 +27,7 @@ class _Traits(NamedTuple):
     name: str
     is_view: bool
     needs_values: bool
+    draws: bool
     takes_template: bool  # of its first argument it uses only the shape or the type
     written: list[tuple[int, str]]
 
@@ -39,6 +40,7 @@ def _traits(func: Any) -> _Traits:
         name,
         is_view=(func.is_view and name != "lift_fresh") or reshapes or func.namespace == "profiler",
         needs_values=tags.data_dependent_output in func.tags or tags.dynamic_output_shape in func.tags,
+        draws=tags.nondeterministic_seeded in func.tags,
         takes_template=name.endswith("_like") or name.startswith("new_"),
         written=[(i, arg.name) for i, arg in enumerate(func._schema.arguments) if arg.is_write],
     )
@@ -62,8 +64,10 @@ class Simulator(TorchDispatchMode):
         super().__init__()
         self.tape = Tape()
         self.module: Callable[[], str] = lambda: ""  # the one that is running
+        self.stepping = False  # what is drawn before is the same in every step
         self.observers: list[Observer] = []
         self.assumed_at: str | None = None  # the first line that relied on an even choice
+        self.drawn_at: str | None = None  # the first that read a random number
         self.destination: bool | None = None  # whether the caller asks for the GPU, if it asks
         self.among_gpu_tensors = True  # and so whether tensors that are made from nothing go there
         self._planner = Planner()
@@ -87,6 +91,8 @@ class Simulator(TorchDispatchMode):
         known = self._tag(tensor).values
         if known is Values.ASSUMED:
             self.assumed_at = self.assumed_at or values.reader()
+        elif known is Values.DRAWN:
+            self.drawn_at = self.drawn_at or values.reader()
         return known is not Values.UNKNOWN
 
     def forget(self, tag: _Tag) -> None:
@@ -126,6 +132,8 @@ class Simulator(TorchDispatchMode):
             return None
 
         known = min((tag.values for tag in tags[traits.takes_template :]), default=Values.KNOWN)
+        if traits.draws and self.stepping:
+            known = min(known, Values.DRAWN)
         result, known = self._result(func, traits, args, kwargs, inputs, known, on_gpu)
         for index, name in traits.written:
             for tensor in tensors_of(args[index] if index < len(args) else kwargs.get(name)):
@@ -165,12 +173,8 @@ class Simulator(TorchDispatchMode):
         if plan.is_view:
             return func(*args, **kwargs), known
         if known is not Values.UNKNOWN:
-            read = inputs[traits.takes_template :]
-            largest = max((tensor.numel() for tensor in read), default=0) if inputs else None
-            blank = "empty" in traits.name
-            if all(
-                values.worth_computing(new, largest, on_gpu, blank, self._real_bytes) for new in plan.fresh
-            ):
+            blank = "empty" in traits.name or (traits.takes_template and not torch.is_grad_enabled())
+            if all(values.worth_computing(new, on_gpu, blank, self._real_bytes) for new in plan.fresh):
                 try:
                     return func(*args, **kwargs), known
                 except NotImplementedError:  # CUDA alone has it
@@ -206,7 +210,8 @@ class Simulator(TorchDispatchMode):
         """A tensor from before the simulation, or from NumPy, is a real one on the host."""
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # under vmap
             tensor = torch._C._functorch.get_unwrapped(tensor)
-        storage: Any = tensor.untyped_storage()
+        with torch._C.DisableTorchFunction():  # a lazy module's weights would refuse
+            storage: Any = tensor.untyped_storage()
         if not hasattr(storage, "stepbench"):
             storage.stepbench = _Tag(self, Values.KNOWN, on_gpu=False, real_bytes=0)
         tag: _Tag = storage.stepbench

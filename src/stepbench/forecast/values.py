@@ -1,7 +1,9 @@
 """What is known of tensors' values, and what to do where an operator needs more."""
 
+import contextlib
 import enum
 import math
+import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -15,12 +17,13 @@ from stepbench.forecast.phantoms import Layout
 aten = torch.ops.aten
 TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 
-_MACHINERY = (TORCH_FOLDER, str(Path(__file__).parent) + "/", "<")
+_MACHINERY = (TORCH_FOLDER, str(Path(__file__).parents[1]) + "/", contextlib.__file__, "<")
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # What these read steers arithmetic alone, and no size.
 _HARMLESS_READERS = tuple(TORCH_FOLDER + name for name in ("nn/init.py", "optim/"))
 
 _FEW_FLOATS = 2**12
-_MOST_FLOATS = 2**21
+_MOST_FLOATS = 2**22
 _MOST_ENTRIES = 2**25
 _MOST_BYTES = 2**29  # of all real tensors together, beyond which only integers stay real
 
@@ -28,17 +31,20 @@ _MOST_BYTES = 2**29  # of all real tensors together, beyond which only integers 
 class Values(enum.IntEnum):
     UNKNOWN = 0
     ASSUMED = 1  # they follow from a choice that was taken to be even
-    KNOWN = 2
+    DRAWN = 2  # at random, so another step has others
+    KNOWN = 3
 
 
-def reader() -> str:
-    """The line of the model or the loss that is running."""
-    for frame in reversed(traceback.extract_stack()):
-        if not frame.filename.startswith(_MACHINERY):
-            return f"{Path(frame.filename).name}:{frame.lineno}" + (
-                f" (`{frame.line}`)" if frame.line else ""
-            )
-    return "the step"
+def reader(frames: traceback.StackSummary | None = None) -> str:
+    """The line of the model or the loss that is running and, if a library's, the user's that led there."""
+    outside = [one for one in frames or traceback.extract_stack() if not one.filename.startswith(_MACHINERY)]
+    if not outside:
+        return "the step"
+    line, users = outside[-1], [one for one in outside if not one.filename.startswith(_LIBRARIES)]
+    text = f"{Path(line.filename).name}:{line.lineno}" + (f" (`{line.line}`)" if line.line else "")
+    if users and users[-1] is not line:
+        text += f", reached from {Path(users[-1].filename).name}:{users[-1].lineno},"
+    return text
 
 
 def is_harmless_read() -> bool:
@@ -57,12 +63,10 @@ def unknown_values() -> UnsupportedError:
     )
 
 
-def worth_computing(
-    output: Layout, largest_input: int | None, on_gpu: bool, blank: bool, real_bytes: int
-) -> bool:
+def worth_computing(output: Layout, on_gpu: bool, blank: bool, real_bytes: int) -> bool:
     """Ids, masks and positions stay real, so that the model takes the branches of a real run.
 
-    So does data that is being prepared on the host. `blank` is for memory that weights will fill.
+    So does data that is being prepared on the host. `blank` is for memory that weights or state will fill.
     """
     entries = math.prod(output.size)
     if entries <= _FEW_FLOATS:
@@ -70,8 +74,6 @@ def worth_computing(
     if not (output.dtype.is_floating_point or output.dtype.is_complex):
         return entries <= _MOST_ENTRIES and real_bytes < 2 * _MOST_BYTES
     most = _MOST_FLOATS if on_gpu else _MOST_ENTRIES
-    if on_gpu and largest_input is not None:
-        most = min(most, largest_input)
     return not blank and entries <= most and real_bytes < _MOST_BYTES
 
 

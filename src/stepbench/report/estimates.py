@@ -16,7 +16,7 @@ _HEADERS = {"optimizer_state": "optimizer"}
 
 def print_estimates(results: Results, console: Console) -> None:
     rows = results.rows
-    if all(row.variant["batch"] == max(row.max_batch, 1) for row in rows if row.max_batch is not None):
+    if all(row.variant["batch"] == (row.max_batch or 1) for row in rows if row.max_batch is not None):
         # The batch is then an answer, with a column of its own.
         rows = [_without_batch(row) if row.max_batch is not None else row for row in rows]
     labels = Labels(rows)
@@ -38,6 +38,7 @@ def print_estimates(results: Results, console: Console) -> None:
         console.print()
         console.print(plain("At the peak", "bold"))
         print_table(console, [number, *map(_kind, KINDS)], [estimated])
+        print_notes(console, notes(estimated, labels, _modules), "Modules that hold the most")
     print_notes(console, notes(rows, labels, _row_notes))
     if estimated:
         console.print()
@@ -59,19 +60,21 @@ def _kind(kind: str) -> Column:
     return Column(_HEADERS.get(kind, kind), lambda row: size((row.memory.at_peak or {}).get(kind) or None))
 
 
+def _modules(row: Row, labels: Labels) -> Iterator[str]:
+    largest = (row.memory.modules or [])[:_MODULES_SHOWN]
+    yield "\n".join(f"{size(module.held_bytes):>8}  {module.name}" for module in largest)
+
+
 def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
     if stand_ins := row.observed.get("estimated_as"):
-        yield f"this is the eager figure, of {_flags(stand_ins)}. `stepbench run` measures the row's own."
-    if row.memory.modules:
-        largest = row.memory.modules[:_MODULES_SHOWN]
-        yield "most is held by " + ", ".join(f"{one.name} {size(one.held_bytes)}" for one in largest) + "."
+        yield f"this is the eager-mode figure, as with {_flags(stand_ins)}. `stepbench run` gives its own."
     if row.max_batch == 0:
-        yield "not even a batch of 1 is sure to fit."
+        yield "not even the smallest batch is sure to fit."
     if row.remedies:
         yield "it fits with " + ", or with ".join(map(_remedy, row.remedies)) + "."
     elif row.remedies is not None:
         yield (
-            "no optimizer, attention, micro-batch, checkpointing, precision or LoRA makes it fit. "
+            "none of the usual changes is sure to make it fit. "
             f"The weights alone take {size(row.memory.by_kind['parameters'])}."
         )
     yield from (f"warning: {warning}" for warning in row.warnings)

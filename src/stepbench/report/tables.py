@@ -35,9 +35,11 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def print_notes(console: Console, notes: Sequence[tuple[str, str]]) -> None:
+def print_notes(console: Console, notes: Sequence[tuple[str, str]], title: str = "") -> None:
     if notes:
         console.print()
+        if title:
+            console.print(plain(title, "bold"))
         grid = Table.grid(padding=(0, 2))
         grid.add_column(justify="right", max_width=16)
         grid.add_column(overflow="fold")

@@ -56,10 +56,13 @@ class EstimateStudy(GridStudy):
             return row
         largest = max_batch.largest_batch(estimate, row.variant["batch"], capacity)
         if "batch" not in self._request.axes:
-            row = estimate({"batch": max(largest, 1)})
-        row.max_batch = largest
+            row = estimate({"batch": largest or max_batch.smallest_batch(estimate)})
         if largest >= max_batch.LIMIT:
-            row.warnings.append(f"batches above {largest:,} were not tried.")
-        elif (next_up := estimate({"batch": largest + 1})).status != "ok":
-            row.warnings.append(f"a batch of {largest + 1:,} could not be estimated: {next_up.reason}")
+            row.warnings.append(f"a batch of {largest:,} fits, and no larger one was tried.")
+        elif largest and (next_up := estimate({"batch": largest + 1})).status != "ok":
+            row.warnings.append(
+                f"a batch of {largest:,} fits, and the next has no estimate: {next_up.reason}"
+            )
+        else:
+            row.max_batch = largest
         return row

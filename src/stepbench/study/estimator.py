@@ -13,7 +13,7 @@ from stepbench.study.launcher import Launcher
 Estimate = Callable[[Variant], Row]  # of one row with some values changed
 
 _UNSEEN_READ = (
-    " An extension that reads a tensor's memory itself does that, as an estimate has only shapes. "
+    " Code that reads a tensor's memory itself, such as an extension or torch.save, does that here. "
     "The log in --out names the line."
 )
 

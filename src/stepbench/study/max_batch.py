@@ -7,8 +7,13 @@ _GROWTH = 16
 _LIKELY_SHARE = 0.9  # of the GPU, up to which a peak fits beside the allocator's slack
 
 
+def smallest_batch(estimate: Estimate) -> int:
+    """Batch normalisation, for one, refuses a single sample."""
+    return 1 if estimate({"batch": 1}).status == "ok" else 2
+
+
 def largest_batch(estimate: Estimate, start: int, capacity: int) -> int:
-    """It fits and the next one does not. 0 if a single sample is too much."""
+    """It fits and the next one does not. 0 if the smallest is too much."""
     peaks: dict[int, int] = {}
 
     def fits(batch: int) -> bool:
@@ -29,8 +34,8 @@ def largest_batch(estimate: Estimate, start: int, capacity: int) -> int:
             beyond = reaching(capacity, before, low) or low * _GROWTH
             guess = min(max(int(beyond), low) + 1, low * _GROWTH, LIMIT)
             before, low, high = (low, guess, 0) if fits(guess) else (before, low, guess)
-    elif start > 1 and fits(1):
-        low, high = 1, start
+    elif start > (least := smallest_batch(estimate)) and fits(least):
+        low, high = least, start
     else:
         return 0
 

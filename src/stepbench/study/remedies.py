@@ -9,6 +9,7 @@ from stepbench.core.gpus import CONTEXT_BYTES
 from stepbench.core.job import Facts
 from stepbench.core.results import Remedy, Row, Variant
 from stepbench.study.estimator import Estimate
+from stepbench.study.max_batch import smallest_batch
 
 _MOST_LISTED = 3
 _LORA = "lora:16"
@@ -22,7 +23,10 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
         merged = _merged(changes)
         return _least_bytes(row, merged) + CONTEXT_BYTES < capacity and estimate(merged).fits == "yes"
 
-    changes = list(_mildest_first(row, facts))
+    sizes = _micro_batch_sizes(row)
+    if sizes and _least_bytes(row, {}) < capacity:  # else the batch is not what stands in the way
+        sizes = _micro_batch_sizes(row, smallest_batch(estimate))
+    changes = list(_mildest_first(row, facts, sizes))
     found: list[list[Variant]] = []
     for change in changes:
         if len(found) < _MOST_LISTED and fits([change]):
@@ -40,7 +44,12 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
     return [_remedy(row, _merged(one), estimate) for one in found[:_MOST_LISTED]]
 
 
-def _mildest_first(row: Row, facts: Facts) -> Iterator[Variant]:
+def _micro_batch_sizes(row: Row, least: int = 1) -> list[int]:
+    batch = row.variant["batch"] or 1
+    return [size for size in range(least, batch // 2 + 1) if batch % size == 0]
+
+
+def _mildest_first(row: Row, facts: Facts, sizes: list[int]) -> Iterator[Variant]:
     variant, trains = row.variant, has_backward(row.variant["phases"])
     optimizer = None if row.observed.get("own_optimizer") else facts.optimizers.get(variant["optimizer"])
     if optimizer and variant["optimizer_impl"] in ("foreach", "loop"):
@@ -49,8 +58,8 @@ def _mildest_first(row: Row, facts: Facts) -> Iterator[Variant]:
             yield {"optimizer_impl": leanest}
     if variant["attention"] in ("eager", "sdpa:math"):
         yield {"attention": "sdpa"}
-    if (variant["batch"] or 1) > 1:
-        yield _micro_batches(variant, 1)
+    if sizes:
+        yield _micro_batches(variant, sizes[0])
     if trains and variant["checkpointing"] == "off":
         yield {"checkpointing": "on"}
     if variant["precision"] in ("fp32", "tf32"):
@@ -80,7 +89,7 @@ def _least_bytes(row: Row, changes: Variant) -> float:
 
 def _remedy(row: Row, changes: Variant, estimate: Estimate) -> Remedy:
     if "batch" in changes:  # the largest micro-batch that will do
-        sizes = [size for size in range(1, row.variant["batch"] // 2 + 1) if row.variant["batch"] % size == 0]
+        sizes = _micro_batch_sizes(row, changes["batch"])
         options = [changes | _micro_batches(row.variant, size) for size in sizes]
         changes = options[
             bisect.bisect(options, False, lo=1, key=lambda one: estimate(one).fits != "yes") - 1

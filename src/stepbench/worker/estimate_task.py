@@ -2,11 +2,16 @@
 
 import dataclasses
 import faulthandler
+import pickle
+import random
 from collections.abc import Iterator
 
+import numpy as np
+import torch
 from torch import nn
 
 from stepbench.axes import attention, optimizer
+from stepbench.core.errors import UnsupportedError
 from stepbench.core.gpus import Target, datasheet
 from stepbench.core.job import EstimateJob
 from stepbench.core.results import Check, Row, Variant
@@ -29,6 +34,8 @@ _TORCHS_OWN_ATTENTION = (None, "eager", "sdpa")
 
 def estimate_row(job: EstimateJob) -> Row:
     faulthandler.enable()  # code that reads a phantom past PyTorch crashes, and the log then names it
+    if job.variant["attention"] == "flash_attention_2" and job.target.capability < (8, 0):
+        raise UnsupportedError("flash_attention_2 needs an Ampere or newer GPU.")
     with pretend(job.target) as pretence:
         stand_ins = dict(_stand_ins(job.variant))
         with backends(job.variant | stand_ins, GPU):
@@ -50,8 +57,8 @@ def _estimate(job: EstimateJob, variant: Variant, pretence: Pretence) -> Row:
         warnings=assembly.warnings,
         check=Check(verdict="skipped", reason="an estimate has no values to compare."),
     )
-    count_work(row, assembly.step)
     _simulate(row, assembly.step, pretence, job.target)
+    count_work(row, assembly.step)
     record_attention(row, assembly.step, list(pretence.attention.chosen), saw_sdpa=False)
     row.warnings += _caveats(row, assembly.step, pretence.simulator)
     return row
@@ -69,20 +76,32 @@ def _stand_ins(variant: Variant) -> Iterator[tuple[str, object]]:
 
 def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
     simulator, tape = pretence.simulator, pretence.simulator.tape
-    simulator.hide_values([*step.weights.values(), *(x for x in tensors_in(step.batch) if x.requires_grad)])
     building = tape.cut()
+    for block in tape.live:  # such as a teacher's weights. The model's own are claimed later
+        block.kind, block.module = "parameters", "(outside the model)"
     short = dataclasses.replace(step, accumulate=min(step.accumulate, _MICRO_BATCHES))
-    owners, work, kinds = Owners(step.model), Work(), Kinds(short, simulator)
-    simulator.module = owners.current
+    owners, work = Owners(step.model), Work()
+    simulator.module, simulator.stepping = owners.current, True
     with owners.watching():
-        short(kinds.mark)
-        first, after_first = tape.cut(), _live_bytes(simulator)
+        simulator.hide_values(_learnt(step))
+        short()
+        first, after_first, state_bytes = tape.cut(), _live_bytes(simulator), step.optimizer_bytes()
+        simulator.hide_values(_learnt(step))  # lazy modules have weights only now
+        kinds, dice = Kinds(short, simulator, owners), _dice()
         simulator.observers.append(work)
         short(kinds.mark)
+    # transformers draws for LayerDrop even at a rate of 0, and the workload warns of any other.
+    if (simulator.drawn_at or _dice() != dice) and "task" not in row.observed:
+        row.warnings.append(
+            f"{simulator.drawn_at or 'the step'} reads random numbers. "
+            "If they change what runs, this is the memory of one draw, and another may need more."
+        )
     row.memory, row.fits = account(Recording(building, first, tape.cut()), target.memory_bytes)
     row.memory.by_kind = {**kinds.largest, "temporaries": (row.memory.at_peak or {})["temporaries"]}
 
-    if (growth := _live_bytes(simulator) - after_first) > _NOTABLE_GROWTH:
+    if (
+        growth := _live_bytes(simulator) - after_first - step.optimizer_bytes() + state_bytes
+    ) > _NOTABLE_GROWTH:
         row.warnings.append(
             f"each step keeps {growth / 1e6:,.0f} MB more, and this is the second one's peak."
         )
@@ -93,6 +112,14 @@ def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
         row.floor_ms = seconds * 1000 or None
     if work.saw_grouped_product or simulator.assumed_at:
         row.observed["routing"] = "even"
+
+
+def _learnt(step: Step) -> list[torch.Tensor]:
+    return [*step.weights.values(), *(tensor for tensor in tensors_in(step.batch) if tensor.requires_grad)]
+
+
+def _dice() -> bytes:
+    return pickle.dumps((random.getstate(), np.random.get_state()))
 
 
 def _live_bytes(simulator: Simulator) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import torch
 
 from stepbench.forecast.disguise import GPU
-from stepbench.forecast.owners import family
+from stepbench.forecast.owners import OUTSIDE, Owners
 from stepbench.forecast.simulator import Simulator
 from stepbench.forecast.tape import Block, Change, Event
 from stepbench.meters.memory import storage_bytes
@@ -16,7 +16,7 @@ from stepbench.workloads.trees import tensors_in
 class Kinds:
     """Give `mark` to the step. Blocks that it does not claim are temporaries."""
 
-    def __init__(self, step: Step, simulator: Simulator) -> None:
+    def __init__(self, step: Step, simulator: Simulator, owners: Owners) -> None:
         self._step, self._simulator = step, simulator
         self.largest: dict[str, int | None] = {
             "parameters": storage_bytes(step.weights.values(), GPU),
@@ -24,11 +24,10 @@ class Kinds:
             "optimizer_state": None,
             "activations": None,
         }
-        self._owner = {id(weight): family(name.rpartition(".")[0]) for name, weight in step.weights.items()}
-        for weight in step.weights.values():
-            self._claim([weight], "parameters", self._owner[id(weight)])
-        for name, buffer in step.model.named_buffers():
-            self._claim([buffer], "parameters", family(name.rpartition(".")[0]))
+        self._owner = {id(weight): OUTSIDE for weight in step.weights.values()}
+        for tensor, module in owners.holdings():
+            self._owner[id(tensor)] = module
+            self._claim([tensor], "parameters", module)
         self._claim(tensors_in(step.batch), "activations", "(batch)")
 
     def mark(self, phase: str) -> None:
