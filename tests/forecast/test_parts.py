@@ -66,5 +66,5 @@ def test_freed_blocks_merge_back_into_their_segments(sizes, rng):
 def test_autocasts_lists_are_those_of_the_installed_torch(policy, macro):
     header = (Path(torch.__file__).parent / "include/ATen/autocast_mode.h").read_text().replace("\\\n", "")
     names = set(re.findall(r"_\((\w+)", re.search(rf"#define AT_FORALL_{macro}\(_\)(.*)", header)[1]))
-    registered_apart = {"cudnn_convolution", "cudnn_convolution_transpose", "norm"}
-    assert set(POLICIES[policy].split()) - registered_apart == names
+    not_in_every_header = {"cudnn_convolution", "cudnn_convolution_transpose", "norm", "rms_norm"}
+    assert set(POLICIES[policy].split()) ^ names <= not_in_every_header - names
