@@ -58,7 +58,7 @@ def compare(cases):
                 continue
             error = row.memory.peak_bytes / case["peak_allocated_bytes"] - 1
             slack = row.memory.reserved_bytes / case["peak_reserved_bytes"] - 1
-            close = abs(error) <= (0.05 if case.get("convolutional") or "resnet" in name else 0.02)
+            close = abs(error) <= (0.05 if case.get("convolutional") or "resnet50" in name else 0.02)
             print(
                 f"| {name} | {case['peak_allocated_bytes'] / 1e9:.2f} | {error:+.2%} | {slack:+.1%} |"
                 + " MISSED" * (not close),

@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from helpers import ROOT
+from helpers import ROOT, config_file
 
 
 def recorded(name, lines):
@@ -29,6 +29,25 @@ def test_a_plain_loops_peak_is_predicted(estimate, case):
     assert row.memory.reserved_bytes == pytest.approx(case["peak_reserved_bytes"], rel=0.1)
     assert 0.05 * case["step_ms"] < row.floor_ms < case["step_ms"]
     assert row.step_ms is None
+
+
+@pytest.mark.parametrize("case", recorded("h100-others", [1, 4, 7, 11, 26, 30, 31]))
+def test_what_run_measured_is_predicted_in_every_phase(estimate, tmp_path, case):
+    model = config_file(tmp_path, **case["config"]) if "config" in case else case["model"]
+    (row,) = estimate(model, **case["options"]).rows
+    assert row.memory.by_phase == pytest.approx(case["by_phase"], rel=0.005)
+    assert row.memory.process_bytes == pytest.approx(case["process_bytes"], rel=0.02)
+    assert row.observed["attention_kernel"] == case["attention_kernel"]
+
+
+def test_a_loss_that_keeps_its_unreduced_memory_is_predicted(estimate):
+    (row,) = estimate(f"{ROOT}/tests/forecast/gpu_models.py:common", batch=65536, set="case=mse").rows
+    assert row.memory.peak_bytes == pytest.approx(1_708_164_096, rel=0.005)
+
+
+def test_fp32_convolutions_are_warned_of(estimate):
+    fp32, tf32 = estimate("timm:resnet18", precision="fp32,tf32").rows
+    assert "scratch memory" in fp32.warnings[0] and not tf32.warnings
 
 
 def test_the_split_says_what_the_peak_is_made_of(estimate):

@@ -19,7 +19,7 @@ class Attention:
 
     def __init__(self, capability: tuple[int, int]) -> None:
         self._capability = capability
-        self.chosen: dict[str, None] = {}
+        self.chosen: set[str] = set()
 
     def __call__(
         self,
@@ -42,7 +42,7 @@ class Attention:
                 "no allowed SDPA kernel can run this attention on that GPU. "
                 "Fused kernels take only some devices, types, masks and head sizes."
             )
-        self.chosen[kernel] = None
+        self.chosen.add(kernel)
         if mask is not None and mask.dtype == torch.bool:
             mask = torch.where(mask, query.new_zeros(()), query.new_full((), -math.inf))
         inputs = (query, key, value)
@@ -93,7 +93,8 @@ class Attention:
         widths, ampere = (query.shape[-1], value.shape[-1]), self._capability >= (8, 0)
         if ampere and query.dtype in _HALVES and (same_heads or enable_gqa):
             plain_mask = mask is None or (not mask.requires_grad and mask.ndim in (2, 4))
-            if plain_mask and key.shape[2] > 1 and all(w <= 128 and not w % _ALIGNMENT for w in widths):
+            widest = 256 if self._capability == (9, 0) else 128
+            if plain_mask and key.shape[2] > 1 and all(w <= widest and not w % _ALIGNMENT for w in widths):
                 yield "cudnn"
             # GPUs with less shared memory cannot take the widest heads backward.
             too_wide = self._capability in ((8, 6), (8, 9), (12, 0)) and query.requires_grad

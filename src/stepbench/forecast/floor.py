@@ -19,7 +19,7 @@ class Work:
 
     def __init__(self) -> None:
         self._flops: Counter[str] = Counter()
-        self.saw_grouped_product = False
+        self.saw_grouped_product = self.saw_fp32_convolution = False
 
     def __call__(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> None:
         if not (flops := product_flops(func, args, kwargs, result)):
@@ -28,9 +28,12 @@ class Work:
         named = dict(zip((argument.name for argument in func._schema.arguments), args, strict=False))
         if named.get("is_causal"):  # fused kernels skip the masked half
             flops //= 2
+        convolution = "convolution" in func.__name__
         # The efficient kernel does fp32 on tensor cores too.
-        tf32 = uses_tf32("convolution" in func.__name__) or "attention" in func.__name__
-        self._flops[_RATES.get(tensors_of(args)[0].dtype, "tf32" if tf32 else "fp32")] += flops
+        tf32 = uses_tf32(convolution) or "attention" in func.__name__
+        rate = _RATES.get(tensors_of(args)[0].dtype, "tf32" if tf32 else "fp32")
+        self._flops[rate] += flops
+        self.saw_fp32_convolution |= convolution and rate == "fp32"
 
     def seconds(self, gpu: Datasheet) -> float:
         rates = gpu.peaks._asdict()

@@ -6,12 +6,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepbench.core.gpus import CONTEXT_BYTES
+from stepbench.core.gpus import CONTEXT_BYTES, Target
 from stepbench.core.results import KINDS, PHASES, Fits, Memory, ModuleMemory
 from stepbench.forecast.allocator import Allocator, OutOfMemory
 from stepbench.forecast.tape import Block, Change, Event
 
-_LEAST_CONTEXT_BYTES = 200 * 10**6  # smaller GPUs need less
 _SURE_SHARE = 0.98
 _MORE_STEPS = 2  # for the allocator's layout to settle
 _MODULES_LISTED = 10
@@ -23,21 +22,23 @@ class Recording(NamedTuple):
     steady_step: list[Event]
 
 
-def account(recording: Recording, capacity: int | None) -> tuple[Memory, Fits | None]:
+def account(recording: Recording, target: Target) -> tuple[Memory, Fits | None]:
     memory = _at_peak(recording)
     reserved = _reserved(recording, math.inf)
     fits: Fits | None = None
-    if capacity is not None:
-        fits, reserved = _fit(recording, memory.peak_bytes or 0, reserved, capacity)
+    if target.memory_bytes is not None:
+        least_context = CONTEXT_BYTES * (3 if target.capability >= (9, 0) else 1) // 4  # small GPUs need less
+        least = (memory.peak_bytes or 0) + least_context
+        fits, reserved = _fit(recording, least, reserved, target.memory_bytes)
     memory.reserved_bytes, memory.process_bytes = reserved, reserved + CONTEXT_BYTES
     return memory, fits
 
 
-def _fit(recording: Recording, peak: int, reserved: int, capacity: int) -> tuple[Fits, int]:
+def _fit(recording: Recording, least: int, reserved: int, capacity: int) -> tuple[Fits, int]:
     """The verdict, and what the allocator holds on that GPU: short of room, it gives back its cache."""
     if reserved + CONTEXT_BYTES <= _SURE_SHARE * capacity:
         return "yes", reserved
-    if peak + _LEAST_CONTEXT_BYTES > capacity:
+    if least > capacity:
         return "no", reserved
     with contextlib.suppress(OutOfMemory):
         return "yes", _reserved(recording, _SURE_SHARE * capacity - CONTEXT_BYTES)

@@ -1,5 +1,6 @@
 """The memory that CUDA kernels take for themselves and give back before they return."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from stepbench.forecast.allocator import round_up
 _FP32 = 4
 _SORTS_FROM = 3072  # indices, above which an embedding's gradient is summed in segments
 _ROWS_A_SEGMENT = 10
+# Of PyTorch's reduction kernel, on an H100. Smaller GPUs need less.
+_THREADS, _RESIDENT_THREADS, _MOST_A_THREAD = 128, 132 * 2048, 256
 
 PRODUCTS = frozenset({"mm", "addmm", "bmm", "baddbmm", "mv", "addmv", "dot", "_addmm_activation"})
 
@@ -67,10 +70,22 @@ def _convolution(operands: Sequence[torch.Tensor], groups: int) -> Iterator[int]
 
 
 def _reduction(args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Iterator[int]:
-    """The input is cast first, except from 16 bits to fp32."""
+    """The input is cast first, except from 16 bits to fp32. Long columns, as of a bias's gradient, are split."""
     source, result = args[0], outputs[0]
     if source.dtype != result.dtype and not (source.is_floating_point() and result.dtype == torch.float32):
         yield source.numel() * result.element_size()
+    columns = result.numel()
+    if len(args) < 2 or not args[1] or columns < _THREADS or source.ndim == 0:
+        return
+    if any(source.stride(dim) == 1 and source.shape[dim] > 1 for dim in args[1]):
+        return
+    vector = math.gcd(columns, 4)
+    tile, lanes = 32 * vector, _THREADS * 4 // (32 * vector)  # a block's columns, and its threads to each
+    each, tiles = math.ceil(source.numel() / columns / lanes), math.ceil(columns / tile)
+    resident = _RESIDENT_THREADS // (32 * lanes)
+    if each >= _MOST_A_THREAD and tiles <= resident:
+        parts = max(min(math.ceil(resident / tiles), math.ceil(each / 16)), math.ceil(each / _MOST_A_THREAD))
+        yield _FP32 * columns * parts * tile if parts > 1 else 0
 
 
 def _unreduced_losses(args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Iterator[int]:

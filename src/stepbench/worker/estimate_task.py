@@ -59,7 +59,8 @@ def _estimate(job: EstimateJob, variant: Variant, pretence: Pretence) -> Row:
     )
     _simulate(row, assembly.step, pretence, job.target)
     count_work(row, assembly.step)
-    record_attention(row, assembly.step, list(pretence.attention.chosen), saw_sdpa=False)
+    kernels = [kernel for kernel in attention.SDPA_KERNELS if kernel in pretence.attention.chosen]
+    record_attention(row, assembly.step, kernels, saw_sdpa=False)
     row.warnings += _caveats(row, assembly.step, pretence.simulator)
     return row
 
@@ -77,6 +78,7 @@ def _stand_ins(variant: Variant) -> Iterator[tuple[str, object]]:
 def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
     simulator, tape = pretence.simulator, pretence.simulator.tape
     building = tape.cut()
+    pretence.attention.chosen.clear()  # making the inputs may have run a part of the model
     for block in tape.live:  # such as a teacher's weights. The model's own are claimed later
         block.kind, block.module = "parameters", "(outside the model)"
     short = dataclasses.replace(step, accumulate=min(step.accumulate, _MICRO_BATCHES))
@@ -89,6 +91,7 @@ def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
         simulator.hide_values(_learnt(step))  # lazy modules have weights only now
         kinds, dice = Kinds(short, simulator, owners), _dice()
         simulator.observers.append(work)
+        short.last_loss = None  # as when `run` measures
         short(kinds.mark)
     # transformers draws for LayerDrop even at a rate of 0, and the workload warns of any other.
     if (simulator.drawn_at or _dice() != dice) and "task" not in row.observed:
@@ -96,7 +99,7 @@ def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
             f"{simulator.drawn_at or 'the step'} reads random numbers. "
             "If they change what runs, this is the memory of one draw, and another may need more."
         )
-    row.memory, row.fits = account(Recording(building, first, tape.cut()), target.memory_bytes)
+    row.memory, row.fits = account(Recording(building, first, tape.cut()), target)
     row.memory.by_kind = {**kinds.largest, "temporaries": (row.memory.at_peak or {})["temporaries"]}
 
     if (
@@ -110,6 +113,10 @@ def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
         if step.optimizer:
             seconds += update_seconds(kinds.largest["gradients"] or 0, step.optimizer_bytes(), gpu)
         row.floor_ms = seconds * 1000 or None
+    if work.saw_fp32_convolution:
+        row.warnings.append(
+            "in fp32, cuDNN may choose convolutions that take a gigabyte of scratch memory, which is not counted."
+        )
     if work.saw_grouped_product or simulator.assumed_at:
         row.observed["routing"] = "even"
 
