@@ -6,11 +6,10 @@ import multiprocessing
 import os
 from pathlib import Path
 
-from stepbench.study.estimates import EstimateStudy
+from stepbench.study.kinds import STUDY_OF
 from stepbench.study.launcher import Launcher
 from stepbench.study.progress import Listener
 from stepbench.study.request import make_request
-from stepbench.study.runner import Study
 
 os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # the scripts fork, so they must not start CUDA
 
@@ -19,8 +18,7 @@ class Bench(Launcher):
     """`stepbench.run`, with the imports paid once for all calls."""
 
     def run_grid(self, model, command="run", **options):
-        study = EstimateStudy if command == "estimate" else Study
-        return study(make_request([model], options, command), Listener()).run(self)
+        return STUDY_OF[command](make_request([model], options, command), Listener()).run(self)
 
 
 def recorded(name):

@@ -3,21 +3,26 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.errors import BudgetError, StepbenchError, UnsupportedError, UsageError
 from stepbench.core.version import __version__
 
 if TYPE_CHECKING:
     from stepbench.api import estimate, optim, run
-    from stepbench.core.results import Results, Row
+    from stepbench.core.results import Graph, Results, Row
     from stepbench.core.store import load
     from stepbench.inprocess.compiled import CompiledStep, compile_step
     from stepbench.inprocess.measure import measure
+    from stepbench.inprocess.traced import TracedStep, trace_step
 
 __all__ = [
+    "BudgetError",
     "CompiledStep",
+    "Graph",
     "Results",
     "Row",
     "StepbenchError",
+    "TracedStep",
+    "UnsupportedError",
     "UsageError",
     "__version__",
     "compile_step",
@@ -26,19 +31,23 @@ __all__ = [
     "measure",
     "optim",
     "run",
+    "trace_step",
 ]
 
 # Imported on first use: `import stepbench` is quick, and never imports torch.
 _HOMES = {
     "CompiledStep": "inprocess.compiled",
+    "Graph": "core.results",
     "Results": "core.results",
     "Row": "core.results",
+    "TracedStep": "inprocess.traced",
     "compile_step": "inprocess.compiled",
     "estimate": "api",
     "load": "core.store",
     "measure": "inprocess.measure",
     "optim": "api",
     "run": "api",
+    "trace_step": "inprocess.traced",
 }
 
 

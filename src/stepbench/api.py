@@ -10,9 +10,8 @@ from stepbench.core.results import Results
 from stepbench.report.progress import ConsoleProgress, NoticesOnly
 from stepbench.report.terminal import print_plan
 from stepbench.study.commands import Command
-from stepbench.study.estimates import EstimateStudy
+from stepbench.study.kinds import STUDY_OF
 from stepbench.study.request import make_request
-from stepbench.study.runner import Study
 
 _T = TypeVar("_T")
 # One value or several, each as itself or as the text that the flag takes.
@@ -37,6 +36,7 @@ def run(
     optimizer_impl: Values[str] = None,
     train: Values[str] = None,
     checkpointing: Values[bool] = None,
+    memory_budget: Values[int] = None,
     accumulate: Values[int] = None,
     clip: Values[float] = None,
     loss: Values[str] = None,
@@ -114,6 +114,7 @@ def estimate(
     optimizer_impl: Values[str] = None,
     train: Values[str] = None,
     checkpointing: Values[bool] = None,
+    memory_budget: Values[int] = None,
     accumulate: Values[int] = None,
     clip: Values[float] = None,
     loss: Values[str] = None,
@@ -141,7 +142,7 @@ def _study(command: Command, models: Sequence[Any], progress: bool, **options: A
     named = [model for entry in models for model in (entry if isinstance(entry, list | tuple) else [entry])]
     request = make_request(named, options, command)
     with ConsoleProgress() if progress else NoticesOnly() as listener:
-        study = (EstimateStudy if command == "estimate" else Study)(request, listener)
+        study = STUDY_OF[command](request, listener)
         results = study.run()
     if request.settings.dry_run:
         print_plan(study.planned_rows, Console(highlight=False))

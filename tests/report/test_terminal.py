@@ -3,9 +3,9 @@ import itertools
 import pytest
 from helpers import rendered, simulate
 
+from stepbench.core.numbers import figure, size
 from stepbench.core.results import Check, Difference
 from stepbench.report.conclusion import conclusion
-from stepbench.report.labels import figure, size
 
 EAGER, SDPA = {"attention": "eager"}, {"attention": "sdpa"}
 

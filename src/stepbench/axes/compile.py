@@ -1,4 +1,4 @@
-"""--compile and --fullgraph: torch.compile, and `compile_step`."""
+"""--compile and --fullgraph: torch.compile, `compile_step` and `trace_step`."""
 
 from __future__ import annotations
 
@@ -16,9 +16,9 @@ AXIS = Axis(
     name="compile",
     metavar="MODE",
     help="off (default), default, reduce-overhead, max-autotune, blocks (each repeated block), "
-    "cudagraph (capture alone), step (compile_step)",
+    "cudagraph (capture alone), step (compile_step), fx (trace_step)",
     parse=parse.choice(
-        ("off", "default", "reduce-overhead", "max-autotune", "blocks", "cudagraph", "step"),
+        ("off", "default", "reduce-overhead", "max-autotune", "blocks", "cudagraph", "step", "fx"),
         {"none": "off", "false": "off", "on": "default", "true": "default", "cudagraphs": "cudagraph"},
     ),
     default="off",
@@ -35,11 +35,11 @@ FULLGRAPH = Axis(
 
 
 def uses_dynamo(mode: str | None) -> bool:
-    return mode not in (None, "off", "cudagraph")
+    return mode not in (None, "off", "cudagraph", "fx")
 
 
 def takes_whole_step(mode: str | None) -> bool:
-    return mode in ("cudagraph", "step")
+    return mode in ("cudagraph", "step", "fx")
 
 
 def asks_for_cuda_graphs(mode: str) -> bool:

@@ -43,6 +43,8 @@ def _resolve_args(value: dict[str, Any], variant: Variant, context: Context) -> 
 
 def _resolve_impl(value: str | None, variant: Variant, context: Context) -> str | None:
     name = variant["optimizer"]
+    if variant["compile"] == "fx":  # the graph has the fused operators in it
+        value = None
     return (value or context.facts.optimizers[name].implementations[0]) if name else None
 
 

@@ -1,4 +1,4 @@
-"""What `run`, `optim` and `estimate` share: a grid's flags, running it, and the exit status."""
+"""What the commands over a grid share: a grid's flags, running it, and the exit status."""
 
 import argparse
 import time
@@ -26,7 +26,7 @@ def add_arguments(
         _add(axes, name, AXES[name].metavar, (own_help or {}).get(name, AXES[name].help), "append")
     settings = parser.add_argument_group("settings")
     for name in SETTINGS_OF[command]:
-        _add(settings, name, SETTINGS[name].metavar, SETTINGS[name].help, "store")
+        _add(settings, name, SETTINGS[name].metavar, (own_help or {}).get(name, SETTINGS[name].help), "store")
     _add(settings, "config", "FILE.yaml", "the same keys as the flags; flags win", "store")
     return [flag(name) for name in (*AXES_OF[command], *SETTINGS_OF[command], "config")]
 
@@ -45,14 +45,13 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
 
     from stepbench.report.progress import ConsoleProgress
     from stepbench.report.terminal import print_plan, print_results
-    from stepbench.study.estimates import EstimateStudy
+    from stepbench.study.kinds import STUDY_OF
     from stepbench.study.request import make_request
-    from stepbench.study.runner import Study
 
     options = vars(arguments)
     request = make_request(options.pop("models"), options, command)
     console, progress = Console(highlight=False), ConsoleProgress()
-    study = (EstimateStudy if command == "estimate" else Study)(request, progress, started)
+    study = STUDY_OF[command](request, progress, started)
     try:
         with progress:
             results = study.run()

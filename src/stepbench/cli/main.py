@@ -8,11 +8,18 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepbench.cli import doctor, estimate, models, optim, run
+from stepbench.cli import doctor, estimate, graph, models, optim, run
 from stepbench.core.errors import StepbenchError, UsageError, unknown
 from stepbench.core.version import __version__
 
-_COMMANDS = {"run": run, "optim": optim, "estimate": estimate, "models": models, "doctor": doctor}
+_COMMANDS = {
+    "run": run,
+    "optim": optim,
+    "estimate": estimate,
+    "graph": graph,
+    "models": models,
+    "doctor": doctor,
+}
 _BROKEN_PIPE = 128 + 13
 
 

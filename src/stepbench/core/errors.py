@@ -18,6 +18,15 @@ class NotForThisModel(UsageError):
     """The value could suit another model. In a list of models it fails only this one's rows."""
 
 
+class BudgetError(UsageError):
+    """No plan meets the memory budget."""
+
+    def __init__(self, message: str, smallest_bytes: int = 0) -> None:
+        super().__init__(message)
+        self.smallest_bytes = smallest_bytes
+        """The smallest budget that can be met."""
+
+
 class UnsupportedError(StepbenchError):
     """The variant is valid, but this model or machine cannot run it."""
 

@@ -59,7 +59,15 @@ class EstimateJob(BaseModel):
     target: Target
 
 
-Job = MachineJob | ModelJob | DoctorJob | RowJob | EstimateJob
+class GraphJob(BaseModel):
+    task: Literal["graph"] = "graph"
+    settings: Settings
+    id: str
+    model: ModelSpec
+    variant: Variant
+
+
+Job = MachineJob | ModelJob | DoctorJob | RowJob | EstimateJob | GraphJob
 
 
 class ModelFacts(BaseModel):
@@ -122,3 +130,4 @@ class Outcome(BaseModel):
     findings: list[Finding] = Field(default_factory=list)
     row: Row | None = None
     fingerprint: Fingerprint | None = None
+    code: str | None = None

@@ -74,15 +74,21 @@ def positive(raw: object) -> float:
     return value
 
 
-def memory_size(raw: object) -> int:
-    """Bytes. A bare number is bytes too, but a small one is more likely a forgotten unit."""
+def size(raw: object) -> int:
+    """Bytes. A bare number is bytes too."""
     found = re.fullmatch(r"(\d+\.?\d*(?:e\+?\d\d?)?) *(?:([kmgt])(i?)b|b)?", word(raw))
     if not found:
         raise UsageError(f"{raw!r} is not a size, such as 40GB or 24GiB.")
-    size: float = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
-    if not 10**6 <= size <= 10**18:
+    value: float = float(found[1]) * (1024 if found[3] else 1000) ** " kmgt".index(found[2] or " ")
+    if not 1 <= value <= 10**18:
+        raise UsageError(f"{raw} is out of range. Give a size with its unit, such as 40GB or 24GiB.")
+    return round(value)
+
+
+def memory_size(raw: object) -> int:
+    if (value := size(raw)) < 10**6:
         raise UsageError(f"{raw} is no GPU's memory. Give a size with its unit, such as 40GB or 24GiB.")
-    return round(size)
+    return value
 
 
 def literal(text: str) -> Any:

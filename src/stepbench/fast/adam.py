@@ -26,12 +26,9 @@ _Sources = dict[Tensor, tuple[Tensor, tuple[int, ...]]]  # a gradient or its lef
 def obstacle(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> str | None:
     if type(optimizer) not in _CLASSES:
         return f"{type(optimizer).__name__} is not torch's Adam or AdamW, so it runs itself"
-    own_step = vars(optimizer).get("step")
-    if own_step and (
-        not hasattr(own_step, "_wrapped_by_lr_sched") or hasattr(own_step, "get_compiler_config")
-    ):
+    if step_is_replaced(optimizer):
         return "the optimizer's step has been replaced, so it runs itself"
-    if any(_step_hooks(optimizer)):
+    if any(step_hooks(optimizer)):
         return "the optimizer has hooks, so it runs itself"
     for group in optimizer.param_groups:
         if switches := [key for key in _SWITCHES if group[key]]:
@@ -51,7 +48,13 @@ def obstacle(optimizer: torch.optim.Optimizer, weights: Iterable[Tensor]) -> str
     return None
 
 
-def _step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
+def step_is_replaced(optimizer: torch.optim.Optimizer) -> bool:
+    """By anything but a scheduler's wrapper."""
+    own = vars(optimizer).get("step")
+    return bool(own) and (not hasattr(own, "_wrapped_by_lr_sched") or hasattr(own, "get_compiler_config"))
+
+
+def step_hooks(optimizer: torch.optim.Optimizer) -> list[dict[int, Any]]:
     return [
         optimizer._optimizer_step_pre_hooks,
         optimizer._optimizer_step_post_hooks,
@@ -68,7 +71,7 @@ def baked_in(optimizer: torch.optim.Optimizer, with_update: bool) -> list[object
         found += [state.get(key) for state in states if state for key in _AVERAGES]
         found += [group[key] for group in optimizer.param_groups for key in _SWITCHES]
         found += [len(group["params"]) for group in optimizer.param_groups]
-        found += [id(vars(optimizer).get("step")), any(_step_hooks(optimizer))]
+        found += [id(vars(optimizer).get("step")), any(step_hooks(optimizer))]
     return found
 
 

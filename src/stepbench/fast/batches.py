@@ -34,6 +34,13 @@ def _of_leaf(leaf: Any) -> tuple[object, object]:
     raise UnsupportedError(f"the batch holds a {type(leaf).__name__}, which a graph cannot be given")
 
 
+def load(static: Tensor, given: Tensor) -> None:
+    """Without waiting for the GPU. The caller may refill a CPU tensor at once, so that is copied first."""
+    if static.is_cuda and given.is_cpu:
+        given = torch.empty_like(given, pin_memory=True).copy_(given)
+    static.copy_(given, non_blocking=True)
+
+
 def backend_switches() -> Hashable:
     """Those that choose kernels, which a graph has baked in."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from stepbench.core.errors import UnsupportedError
 from stepbench.fast import adam
+from stepbench.fast.batches import load
 from stepbench.fast.crossings import Player, Questions, Recorder
 from stepbench.fast.cuda import Cuda
 from stepbench.fast.gradients import ByWeight, EarlyUpdate, Gradients
@@ -107,7 +108,7 @@ class Captured:
     def replay(self, batch: Any) -> Outcome:
         """The gradients are lent until any graph's next replay. The rest is the caller's."""
         for static, given in zip(self._inputs, tensors_in(batch), strict=True):
-            _load(static, given)
+            load(static, given)
         if self._update:
             self._update.optimizer.advance()
         self._replay()
@@ -117,10 +118,3 @@ class Captured:
             self._outcome, self._owns_gradients = dataclasses.replace(outcome, gradients=lent), False
         loss, extras, norm = map_tensors(Tensor.clone, (outcome.loss, outcome.extras, outcome.grad_norm))
         return Outcome(loss, extras, dict(outcome.gradients), norm, outcome.updated, True, outcome.idle)
-
-
-def _load(static: Tensor, given: Tensor) -> None:
-    """Without waiting for the GPU. The caller may refill a CPU tensor at once, so that is copied first."""
-    if static.is_cuda and given.is_cpu:
-        given = torch.empty_like(given, pin_memory=True).copy_(given)
-    static.copy_(given, non_blocking=True)

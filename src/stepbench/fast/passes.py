@@ -71,7 +71,7 @@ class Passes:
         # Without its cache, which could hand a capture the weights' casts from before it.
         with torch.autocast(self.device.type, self.autocast, self.autocast is not None, cache_enabled=False):
             returned = self.loss_fn(self.model, map_tensors(lambda tensor: tensor, batch))
-        loss, extras = _split(returned)
+        loss, extras = split_loss(returned)
         return with_real_logits((loss, extras), "loss_fn's extra outputs")  # type: ignore[no-any-return]
 
     def run(
@@ -150,7 +150,7 @@ class Passes:
         return idle
 
 
-def _split(returned: Any) -> tuple[Tensor, Any]:
+def split_loss(returned: Any) -> tuple[Tensor, Any]:
     loss: Any = returned
     extras: Any = None
     if isinstance(returned, Mapping) and "loss" in returned:

@@ -44,12 +44,17 @@ class Place:
         keys = self.keys if position < len(self.keys) else list(self._live_keys)
         return f"{self._label}.{keys[position]}".lstrip(".") if position < len(keys) else self._label
 
-    def change(self) -> str | None:
+    def changes(self) -> Iterator[tuple[str, object]]:
+        """With the new values. That of a collection of another length is ABSENT."""
         now = list(self.live)
         for position, (old, new) in enumerate(zip(self.values, now, strict=False)):
             if not same(old, new):
-                return self.label(position)
-        return self.label(min(len(now), len(self.values))) if len(now) != len(self.values) else None
+                yield self.label(position), new
+        if len(now) != len(self.values):
+            yield self.label(min(len(now), len(self.values))), ABSENT
+
+    def change(self) -> str | None:
+        return next((label for label, _ in self.changes()), None)
 
     def restore(self) -> None:
         if self._put and self.change():

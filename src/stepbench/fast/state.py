@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -46,6 +46,10 @@ class State:
             if (now := list(map(read, tensors))) != before:
                 return self._labels[next(itertools.compress(tensors, map(operator.ne, before, now)))]
         return None
+
+    def changes(self) -> Iterator[tuple[str, object]]:
+        """Each Python value that is no longer as it was found, and what it is now."""
+        return itertools.chain.from_iterable(place.changes() for place in self._places)
 
     def restore(self) -> None:
         for place in self._places:

@@ -3,7 +3,7 @@
 import bisect
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -19,8 +19,8 @@ def _family(name: str, module: nn.Module) -> str:
 
 
 class Owners:
-    def __init__(self, model: nn.Module) -> None:
-        self._names = {id(module): _family(name, module) for name, module in model.named_modules()}
+    def __init__(self, model: nn.Module, name_of: Callable[[str, nn.Module], str] = _family) -> None:
+        self._names = {id(module): name_of(name, module) for name, module in model.named_modules()}
         self._model = model
         self._running = [OUTSIDE]
         # Autograd numbers its nodes in order, so the backward pass can look up who made one.

@@ -70,7 +70,7 @@ def _convolution(operands: Sequence[torch.Tensor], groups: int) -> Iterator[int]
 
 
 def _reduction(args: Sequence[Any], outputs: Sequence[torch.Tensor]) -> Iterator[int]:
-    """The input is cast first, except from 16 bits to fp32. Long columns, as of a bias's gradient, are split."""
+    """The input is cast first, except from 16 bits to fp32. Long columns, as for a bias, are split."""
     source, result = args[0], outputs[0]
     if source.dtype != result.dtype and not (source.is_floating_point() and result.dtype == torch.float32):
         yield source.numel() * result.element_size()

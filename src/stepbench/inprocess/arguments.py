@@ -1,11 +1,13 @@
 """Refusing bad arguments before any long work."""
 
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import nn
 
+from stepbench.axes import AXES
 from stepbench.axes import optimizer as optimizer_axis
 from stepbench.core.errors import UsageError
 
@@ -52,3 +54,34 @@ def require_keywords(batch: object) -> None:
         raise UsageError(
             "the default loss is model(**batch).loss, and this batch is not a dict. Pass loss_fn."
         )
+
+
+def require_options(loss_fn: object, scaler: object) -> None:
+    if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss)):
+        raise UsageError(
+            f"loss_fn must be a function of the model and the batch, not {type(loss_fn).__name__}."
+        )
+    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
+        raise UsageError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
+
+
+def largest_norm(max_grad_norm: float | None) -> float | None:
+    if max_grad_norm == math.inf:
+        return max_grad_norm
+    limit = checked("max_grad_norm", AXES["clip"].parse, max_grad_norm)
+    return None if limit == "off" else limit
+
+
+def require_training_allowed() -> None:
+    if torch.is_inference_mode_enabled():
+        raise UsageError("a training step cannot run under torch.inference_mode().")
+
+
+def default_loss(model: nn.Module, batch: Any) -> Any:
+    output = model(**batch)
+    if not hasattr(output, "loss"):
+        gave = type(output).__name__
+        raise UsageError(
+            f"the default loss is model(**batch).loss, and the model gave a {gave}. Pass loss_fn."
+        )
+    return output.loss

@@ -1,6 +1,5 @@
 """`stepbench.compile_step`: the fastest step for the caller's own model and optimizer."""
 
-import math
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -8,13 +7,16 @@ import torch
 from torch import nn
 
 from stepbench.axes import AXES
-from stepbench.core.errors import UsageError
 from stepbench.fast.loop import Loop
 from stepbench.inprocess.arguments import (
     checked,
+    default_loss,
     device_of,
+    largest_norm,
     require_autocast_type,
     require_keywords,
+    require_options,
+    require_training_allowed,
     require_usable,
 )
 
@@ -22,8 +24,8 @@ from stepbench.inprocess.arguments import (
 class CompiledStep:
     """Made by `compile_step`. Its tensors stay on the device, so nothing waits until they are read."""
 
-    def __init__(self, loop: Loop, default_loss: bool) -> None:
-        self._loop, self._default_loss, self._called = loop, default_loss, False
+    def __init__(self, loop: Loop, takes_keywords: bool) -> None:
+        self._loop, self._takes_keywords, self._called = loop, takes_keywords, False
         self.extras: Any = None
         """What `loss_fn` returned beside the loss in the latest call, detached."""
         self.grad_norm: torch.Tensor | None = None
@@ -33,10 +35,9 @@ class CompiledStep:
 
     def __call__(self, batch: Any) -> torch.Tensor:
         """Train on one micro-batch, and return its loss."""
-        if self._default_loss:
+        if self._takes_keywords:
             require_keywords(batch)
-        if torch.is_inference_mode_enabled():
-            raise UsageError("a training step cannot run under torch.inference_mode().")
+        require_training_allowed()
         outcome = self._loop(batch)
         self.extras, self.updated, self._called = outcome.extras, outcome.updated, True
         if outcome.updated:
@@ -46,16 +47,6 @@ class CompiledStep:
     def explain(self) -> str:
         """The techniques that the latest call used, and why it left out the others."""
         return self._loop.techniques.explain(planned=not self._called)
-
-
-def _default_loss(model: nn.Module, batch: Any) -> Any:
-    output = model(**batch)
-    if not hasattr(output, "loss"):
-        gave = type(output).__name__
-        raise UsageError(
-            f"the default loss is model(**batch).loss, and the model gave a {gave}. Pass loss_fn."
-        )
-    return output.loss
 
 
 def compile_step(
@@ -79,24 +70,16 @@ def compile_step(
     device = device_of(model)
     require_usable(optimizer, model)
     require_autocast_type(autocast)
-    if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss)):
-        raise UsageError(
-            f"loss_fn must be a function of the model and the batch, not {type(loss_fn).__name__}."
-        )
-    if scaler is not None and not isinstance(scaler, torch.amp.GradScaler):
-        raise UsageError(f"scaler must be a torch.amp.GradScaler, not {type(scaler).__name__}.")
-    if max_grad_norm != math.inf:
-        limit = checked("max_grad_norm", AXES["clip"].parse, max_grad_norm)
-        max_grad_norm = None if limit == "off" else limit
+    require_options(loss_fn, scaler)
     loop = Loop(
         model,
         optimizer,
-        loss_fn or _default_loss,
+        loss_fn or default_loss,
         device,
         autocast=autocast,
-        max_grad_norm=max_grad_norm,
+        max_grad_norm=largest_norm(max_grad_norm),
         scaler=scaler,
         accumulate=checked("accumulate", AXES["accumulate"].parse, accumulate) or 1,
         without=[without] if isinstance(without, str) else without or (),
     )
-    return CompiledStep(loop, default_loss=loss_fn is None)
+    return CompiledStep(loop, takes_keywords=loss_fn is None)

@@ -1,4 +1,4 @@
-"""How fast the device copies its own memory: the ceiling for a step that only streams tensors."""
+"""How fast the device copies: within its memory, the ceiling for an optimizer, and to the host and back."""
 
 import statistics
 
@@ -7,6 +7,7 @@ import torch
 from stepbench.meters.clock import Mark, StepClock
 
 _BYTES = {"cuda": 2**30, "cpu": 2**28}  # far beyond the caches
+_HOST_BYTES = 2**25
 _COPIES = 9
 
 
@@ -17,10 +18,22 @@ def copy_gb_per_s(device: torch.device) -> float | None:
         target = source.clone()
     except torch.OutOfMemoryError:
         return None
+    return 2 * _bytes_per_s(target, source, device) / 1e9
 
+
+def host_bytes_per_s(device: torch.device) -> float | None:
+    """To or from pinned memory, whichever is slower. None on a CPU."""
+    if device.type != "cuda":
+        return None
+    host = torch.empty(_HOST_BYTES, dtype=torch.uint8, pin_memory=True)
+    on_gpu = torch.empty_like(host, device=device)
+    return min(_bytes_per_s(host, on_gpu, device), _bytes_per_s(on_gpu, host, device))
+
+
+def _bytes_per_s(target: torch.Tensor, source: torch.Tensor, device: torch.device) -> float:
     def copy(mark: Mark) -> None:
-        target.copy_(source)
+        target.copy_(source, non_blocking=True)
 
     clock = StepClock(device)
     clock.run(copy, _COPIES)
-    return 2 * source.nbytes / statistics.median(clock.read()["step"]) / 1e6
+    return source.nbytes / statistics.median(clock.read()["step"]) * 1000

@@ -48,7 +48,7 @@ class Trace:
         return any(name.startswith(("cudaGraphLaunch", "cuGraphLaunch")) for name in self.names)
 
 
-def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool) -> Trace:
+def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool, lead_in: bool = True) -> Trace:
     def mark(phase: str) -> None:
         with record_function(_MARK + phase):
             pass
@@ -57,8 +57,9 @@ def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool) -> Trac
     with profile(
         profile_memory=cpu_memory, use_device="cuda" if gpu_kernels else None, use_kineto=True
     ) as run:
-        if cpu_memory:  # the profiler reports a free only if it saw the allocation, perhaps a step before
-            step(no_mark)
+        if cpu_memory:
+            if lead_in:  # the profiler reports a free only if it saw the allocation, perhaps a step before
+                step(no_mark)
             mark(_LEAD_IN)
         step(mark)
     # The raw events: building the profiler's own tree of them takes seconds.

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
+from stepbench.core.numbers import figure, size
 from stepbench.core.results import GeometricMean, Row
-from stepbench.report.labels import Labels, figure, groups, ratio, size, with_interval
+from stepbench.report.labels import Labels, groups, ratio, with_interval
 
 _MOST_GROUPS_NAMED = 3
 

@@ -1,12 +1,13 @@
 """The tables of `estimate`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
 
+from stepbench.core.numbers import figure, size
 from stepbench.core.results import KINDS, Remedy, Results, Row
 from stepbench.core.settings import flag
-from stepbench.report.labels import Labels, figure, groups, size
+from stepbench.report.labels import Labels, groups
 from stepbench.report.notes import notes
 from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 
@@ -20,10 +21,10 @@ def print_estimates(results: Results, console: Console) -> None:
         # The batch is then an answer, with a column of its own.
         rows = [_without_batch(row) if row.max_batch is not None else row for row in rows]
     labels = Labels(rows)
-    number = Column("#", lambda row: str(labels.number(row.id)))
+    number = Column[Row]("#", lambda row: str(labels.number(row.id)))
     console.print(plain("\n".join(filter(None, [_heading(results), labels.shared(rows)]))))
     console.print()
-    main = [
+    main: list[Column[Row]] = [
         number,
         Column("variant", labels.variant, "left"),
         Column("max batch", lambda row: "" if row.max_batch is None else f"{row.max_batch:,}"),
@@ -35,9 +36,7 @@ def print_estimates(results: Results, console: Console) -> None:
     ]
     print_table(console, main, groups(rows), labels.group)
     if estimated := [row for row in rows if row.status == "ok"]:
-        console.print()
-        console.print(plain("At the peak", "bold"))
-        print_table(console, [number, *map(_kind, KINDS)], [estimated])
+        print_at_peak(console, number, estimated, lambda row: row.memory.at_peak)
         print_notes(console, notes(estimated, labels, _modules), "Modules that hold the most")
     print_notes(console, notes(rows, labels, _row_notes))
     if estimated:
@@ -56,8 +55,15 @@ def _heading(results: Results) -> str:
     return f"Estimated for {size(capacity) or 'a GPU'}, with the kernels of an H100"
 
 
-def _kind(kind: str) -> Column:
-    return Column(_HEADERS.get(kind, kind), lambda row: size((row.memory.at_peak or {}).get(kind) or None))
+def print_at_peak(
+    console: Console, number: Column[Row], rows: Sequence[Row], split: Callable[[Row], dict[str, int] | None]
+) -> None:
+    def column(kind: str) -> Column[Row]:
+        return Column(_HEADERS.get(kind, kind), lambda row: size((split(row) or {}).get(kind) or None))
+
+    console.print()
+    console.print(plain("At the peak", "bold"))
+    print_table(console, [number, *map(column, KINDS)], [rows])
 
 
 def _modules(row: Row, labels: Labels) -> Iterator[str]:

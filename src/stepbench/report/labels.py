@@ -1,11 +1,11 @@
 """Short names for rows, and numbers in few characters."""
 
-import math
 import re
 from collections.abc import Callable, Sequence
 
 from stepbench.axes import AXES, group_key
 from stepbench.axes.phases import OPTIMIZER_ALONE
+from stepbench.core.numbers import figure
 from stepbench.core.results import Row, Speedup, Timing
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
@@ -113,29 +113,11 @@ class Labels:
         ]
 
 
-def figure(value: float) -> str:
-    """Three significant digits, or all those before the point."""
-    if value <= 0:
-        return "0"
-    return f"{value:,.{min(4, max(0, 2 - math.floor(math.log10(value * 1.0005))))}f}"
-
-
 def count(value: float) -> str:
     for suffix, size in (("B", 1e9), ("M", 1e6), ("k", 1e3)):
         if value >= size * 0.9995:
             return figure(value / size) + suffix
     return figure(value)
-
-
-def size(size_bytes: int | None) -> str:
-    if size_bytes is None:
-        return ""
-    if size_bytes < 1000:
-        return f"{size_bytes} B"
-    unit, factor = next(
-        (pair for pair in (("GB", 1e9), ("MB", 1e6)) if size_bytes >= pair[1] * 0.9995), ("kB", 1e3)
-    )
-    return f"{figure(size_bytes / factor)} {unit}"
 
 
 def duration(seconds: float) -> str:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
+from stepbench.core.numbers import figure
 from stepbench.core.results import Row
-from stepbench.report.labels import Labels, figure
+from stepbench.report.labels import Labels
 
 
 def notes(
@@ -38,19 +39,21 @@ def _measured(row: Row, labels: Labels) -> Iterator[str]:
     if row.compilation and row.compilation.cold_s is not None:
         breaks, steps = row.compilation.graph_breaks, row.compilation.break_even_steps
         compiled = row.compilation.graphs > 0
+        verb = "traced" if row.variant["compile"] == "fx" else "captured"
         parts = [
-            f"{'compiled' if compiled else 'captured'} in {figure(row.compilation.cold_s)} s",
+            f"{'compiled' if compiled else verb} in {figure(row.compilation.cold_s)} s",
             f"{breaks or 'no'} graph break{'s' * (breaks != 1)}" if compiled else "",
             "CUDA graphs" if row.observed.get("cuda_graphs") else "",
             f"pays off after {steps:,} steps" if steps else "",
         ]
         yield ", ".join(filter(None, parts)) + "."
-    yield from _left_out(row.observed.get("left_out") or {})
+    yield from left_out(row)
     for warning in row.warnings:
         yield f"warning: {warning}"
 
 
-def _left_out(reasons: dict[str, str]) -> Iterator[str]:
+def left_out(row: Row) -> Iterator[str]:
+    reasons: dict[str, str] = row.observed.get("left_out") or {}
     for reason in dict.fromkeys(reasons.values()):
         names = [name for name, own in reasons.items() if own == reason]
         yield f"without {', '.join(names)}: {reason}."

@@ -9,8 +9,9 @@ from rich.console import Console
 from rich.live import Live
 from rich.text import Text
 
+from stepbench.core.numbers import figure, size
 from stepbench.core.results import Row
-from stepbench.report.labels import Labels, duration, figure, size
+from stepbench.report.labels import Labels, duration
 from stepbench.report.tables import plain
 from stepbench.study.progress import Listener
 
@@ -67,7 +68,7 @@ class ConsoleProgress(NoticesOnly):
             f"[{done + 1}/{done + left}] round {round_index + 1}, {self._labels.whole(row)}", seconds_left
         )
 
-    def estimating(self, row: Row, done: int, rows: int) -> None:
+    def making(self, row: Row, done: int, rows: int) -> None:
         self._begin(f"[{done + 1}/{rows}] {self._labels.whole(row)}", None)
 
     def finished(self, row: Row) -> None:

@@ -1,14 +1,13 @@
 """Tables for a terminal of 80 columns."""
 
 from collections.abc import Callable, Sequence
-from typing import Literal, NamedTuple
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from rich.cells import cell_len
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from stepbench.core.results import Row
 from stepbench.report.labels import printable
 
 _STYLES = {
@@ -23,10 +22,12 @@ _STYLES = {
 }
 _NARROWEST_LABEL = 14
 
+T = TypeVar("T")
 
-class Column(NamedTuple):
+
+class Column(NamedTuple, Generic[T]):
     header: str
-    cell: Callable[[Row], str]
+    cell: Callable[[T], str]
     justify: Literal["left", "right"] = "right"
 
 
@@ -50,13 +51,13 @@ def print_notes(console: Console, notes: Sequence[tuple[str, str]], title: str =
 
 def print_table(
     console: Console,
-    columns: Sequence[Column],
-    sections: Sequence[Sequence[Row]],
-    title: Callable[[Row], str] | None = None,
+    columns: Sequence[Column[T]],
+    sections: Sequence[Sequence[T]],
+    title: Callable[[T], str] | None = None,
 ) -> None:
     """Empty columns are left out. Figures are never cut: the widest left-aligned column wraps."""
     rows = [row for section in sections for row in section]
-    cells = {column: {row.id: printable(column.cell(row)) for row in rows} for column in columns}
+    cells = {column: {id(row): printable(column.cell(row)) for row in rows} for column in columns}
     widths = {
         column: max(map(cell_len, [column.header, *texts.values()]))
         for column, texts in cells.items()
@@ -83,7 +84,7 @@ def print_table(
     for section in sections:
         if title:
             console.print(plain(title(section[0]), "bold"))
-        texts = [[cells[column][row.id] for column in widths] for row in section]
+        texts = [[cells[column][id(row)] for column in widths] for row in section]
         lines([[Text(text, style=_STYLES.get(text, "")) for text in line] for line in texts])
 
 

@@ -4,19 +4,12 @@ from collections.abc import Callable, Sequence
 
 from rich.console import Console
 
+from stepbench.core.numbers import figure, size
 from stepbench.core.results import Results, Row
 from stepbench.report.conclusion import conclusion
 from stepbench.report.estimates import print_estimates
-from stepbench.report.labels import (
-    Labels,
-    count,
-    figure,
-    groups,
-    ratio,
-    size,
-    with_interval,
-    with_margin,
-)
+from stepbench.report.graphs import print_graphs
+from stepbench.report.labels import Labels, count, groups, ratio, with_interval, with_margin
 from stepbench.report.notes import notes
 from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 
@@ -27,10 +20,13 @@ def print_results(results: Results, console: Console) -> None:
         return
     rows = results.rows
     labels = Labels(rows)
-    number = Column("#", lambda row: str(labels.number(row.id)))
+    number = Column[Row]("#", lambda row: str(labels.number(row.id)))
     console.print(plain(_heading(results, labels)))
     console.print()
-    main = [
+    if results.command == "graph":
+        print_graphs(rows, labels, console)
+        return
+    main: list[Column[Row]] = [
         number,
         Column("variant", labels.variant, "left"),
         Column("step ms", lambda row: with_margin(row.step_ms) if row.step_ms else ""),
@@ -58,7 +54,7 @@ def _print_means(results: Results, labels: Labels, console: Console) -> None:
     which = (
         f"{used} models" if used == models else f"the {used} of {models} models on which all of these passed"
     )
-    columns = [
+    columns: list[Column[Row]] = [
         Column("variant", labels.variant, "left"),
         Column("step ms", lambda row: figure(means[row.id].step_ms)),
         Column("speedup (95%)", lambda row: with_interval(means[row.id])),
@@ -73,7 +69,7 @@ def print_plan(rows: Sequence[Row], console: Console) -> None:
     labels = Labels(rows)
     runs = sum(row.status == "ok" for row in rows)
     console.print(plain(f"{runs} row{'s' * (runs != 1)} would run: {labels.shared(rows)}".rstrip(": ")))
-    columns = [
+    columns: list[Column[Row]] = [
         Column("#", lambda row: str(labels.number(row.id))),
         Column("variant", labels.variant, "left"),
         Column("id", lambda row: row.id, "left"),
@@ -121,7 +117,7 @@ def _saved(row: Row) -> str:
     return "" if saved is None else f"{round(saved * 100)}%"
 
 
-def _details(rows: Sequence[Row]) -> list[Column]:
+def _details(rows: Sequence[Row]) -> list[Column[Row]]:
     unit = "tokens" if all(row.tokens_per_s for row in rows) else "samples"
     return [
         Column("forward ms", _phase("forward"), "left"),
@@ -135,8 +131,8 @@ def _details(rows: Sequence[Row]) -> list[Column]:
     ]
 
 
-_CHECK = Column("check", lambda row: "" if row.check.verdict == "skipped" else row.check.verdict, "left")
-_OPTIMIZER_DETAILS = [
+_CHECK = Column[Row]("check", lambda row: "" if row.check.verdict == "skipped" else row.check.verdict, "left")
+_OPTIMIZER_DETAILS: list[Column[Row]] = [
     Column("tensors", lambda row: str(row.observed.get("tensors", ""))),
     Column("state", lambda row: size(row.memory.by_kind.get("optimizer_state"))),
     Column("temporary", lambda row: size(row.memory.by_kind.get("temporaries"))),

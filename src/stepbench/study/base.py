@@ -5,7 +5,9 @@ import contextlib
 import dataclasses
 import datetime
 import time
+from typing import Literal
 
+from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts
 from stepbench.core.results import Results, Row
 from stepbench.study import grid
@@ -14,7 +16,7 @@ from stepbench.study.launcher import Launcher
 from stepbench.study.out_file import OutFile, prepare_trace_folder
 from stepbench.study.progress import Listener
 from stepbench.study.request import Request
-from stepbench.study.survey import survey
+from stepbench.study.survey import preload_for_rows, survey
 
 
 class GridStudy(abc.ABC):
@@ -62,3 +64,30 @@ class GridStudy(abc.ABC):
     @abc.abstractmethod
     def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[grid.Planned]) -> None:
         """Set `planned_rows` and, unless this is a dry run, fill the results."""
+
+
+class OneJobStudy(GridStudy):
+    """Each row is made in one go, and compared with none."""
+
+    _source: Literal["measured", "estimated"] = "measured"
+
+    def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[grid.Planned]) -> None:
+        self.planned_rows = [entry.blank_row(self._source) for entry in planned]
+        self._listener.planned(self.planned_rows)
+        if self._settings.dry_run:
+            return
+        preload_for_rows(self._request, launcher, compiles=False)
+        self._bad_input: set[str] = set()  # ids
+        for done, (entry, blank) in enumerate(zip(planned, self.planned_rows, strict=True)):
+            self._listener.making(blank, done, len(planned))
+            self.results.rows.append(blank if entry.failure else self._row(entry, launcher, facts))
+            # The user's function can only be found wanting by calling it.
+            useless = all(one.id in self._bad_input and not one.model.listed for one in planned[: done + 1])
+            if useless and done + 1 == len(planned):
+                raise UsageError(self.results.rows[0].reason)
+            if self._out and not useless:
+                self._out.save(self.results)
+
+    @abc.abstractmethod
+    def _row(self, entry: grid.Planned, launcher: Launcher, facts: Facts) -> Row:
+        """It notes the row in `_bad_input` if the user's function is at fault."""

@@ -1,40 +1,24 @@
 """`estimate` over a grid."""
 
-from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts
 from stepbench.core.results import Row, Variant
 from stepbench.study import max_batch
-from stepbench.study.base import GridStudy
+from stepbench.study.base import OneJobStudy
 from stepbench.study.estimator import Estimate, Estimator
 from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher
 from stepbench.study.remedies import find_remedies
-from stepbench.study.survey import preload_for_rows
 
 
-class EstimateStudy(GridStudy):
-    def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[Planned]) -> None:
+class EstimateStudy(OneJobStudy):
+    _source = "estimated"
+    _estimator: Estimator | None = None
+
+    def _row(self, entry: Planned, launcher: Launcher, facts: Facts) -> Row:
         assert facts.gpu
-        self.planned_rows = [entry.blank_row(source="estimated") for entry in planned]
-        self._listener.planned(self.planned_rows)
-        if self._settings.dry_run:
-            return
-        preload_for_rows(self._request, launcher, compiles=False)
-        estimator = Estimator(launcher, self._settings, facts.gpu)
-        for done, (entry, blank) in enumerate(zip(planned, self.planned_rows, strict=True)):
-            self._listener.estimating(blank, done, len(planned))
-            self.results.rows.append(blank if entry.failure else self._row(entry, estimator, facts))
-            # The user's function can only be found wanting by calling it.
-            useless = all(
-                one.id in estimator.bad_input and not one.model.listed for one in planned[: done + 1]
-            )
-            if useless and done + 1 == len(planned):
-                raise UsageError(self.results.rows[0].reason)
-            if self._out and not useless:
-                self._out.save(self.results)
-
-    def _row(self, entry: Planned, estimator: Estimator, facts: Facts) -> Row:
-        variant, capacity = entry.variant, facts.gpu.memory_bytes if facts.gpu else None
+        estimator = self._estimator = self._estimator or Estimator(launcher, self._settings, facts.gpu)
+        self._bad_input = estimator.bad_input
+        variant, capacity = entry.variant, facts.gpu.memory_bytes
 
         def estimate(changes: Variant) -> Row:
             return estimator.row(entry.model, variant | changes)

@@ -1,5 +1,6 @@
 """From a request to the rows that it stands for."""
 
+import dataclasses
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,8 @@ from stepbench.core.settings import flag
 from stepbench.study.request import Request
 from stepbench.study.survey import Surveyed
 
+_NO_TAKERS = {"fullgraph": "nothing is compiled", "memory_budget": "only --compile fx meets a budget"}
+
 
 @dataclass(frozen=True)
 class Planned:
@@ -22,6 +25,9 @@ class Planned:
     model: ModelSpec
     variant: Variant
     failure: Outcome | None = None  # known before it runs
+
+    def failed(self, outcome: Outcome) -> "Planned":
+        return dataclasses.replace(self, failure=outcome)
 
     def blank_row(self, source: Literal["measured", "estimated"] = "measured") -> Row:
         row = Row(id=self.id, model=self.model.name, variant=self.variant, source=source)
@@ -104,14 +110,19 @@ def idle_axes(request: Request, rows: list[Planned]) -> list[str]:
     notices = []
     for name, values in request.axes.items():
         neutral = (None, AXES[name].default)
-        if all(value in neutral for value in values) or any(row.variant[name] not in neutral for row in rows):
+        applied = {str(row.variant[name]) for row in rows if row.variant[name] not in neutral}
+        if name == "optimizer_impl" and len(applied) == 1 and applied != set(values):
+            applied.clear()  # fx rows have put their own in its place
+        if applied or all(value in neutral for value in values):
             continue
         if AXES[name].separates:
             takers = "the model takes no such input"
             if any(row.model.kind == "function" for row in rows):
                 takers = f"the function has no parameter named {name}"
         else:
-            takers = "nothing is compiled" if name == "fullgraph" else "--phases leaves out what it acts on"
+            takers = _NO_TAKERS.get(name, "--phases leaves out what it acts on")
+            if name == "optimizer_impl" and all(row.variant["compile"] == "fx" for row in rows):
+                takers = "--compile fx always has the fused one"
         if len(values) > 1 and not isinstance(AXES[name], KeyedAxis):
             raise UsageError(f"{flag(name)} would give identical rows: {takers}.")
         notices.append(f"{flag(name)} has no effect: {takers}.")

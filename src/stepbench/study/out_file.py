@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.files import write_atomically
 from stepbench.core.results import Results
 from stepbench.core.store import load
 
@@ -74,16 +75,27 @@ class OutFile:
     def save(self, results: Results) -> None:
         try:
             if self._must_set_aside:
-                self._set_aside()
+                self._set_aside(self._path)
+                self._must_set_aside = False
             results.save(self._path)
         except OSError as error:
             raise StepbenchError(f"cannot save {self._path}: {error.strerror}.") from None
 
-    def _set_aside(self) -> None:
-        real = self._path.resolve()
+    def save_beside(self, suffix: str, text: str) -> str:
+        """Returns the file's name."""
+        path = self._path.with_name(f"{self._path.stem}.{suffix}")
+        try:
+            if path.is_file() and path.read_bytes() != text.encode():
+                self._set_aside(path)
+            write_atomically(path, text)
+        except OSError as error:
+            raise StepbenchError(f"cannot save {path}: {error.strerror}.") from None
+        return path.name
+
+    def _set_aside(self, path: Path) -> None:
+        real = path.resolve()
         names = (real.with_name(f"{real.name}.{number}.bak") for number in itertools.count(1))
         backup = next(name for name in names if not name.exists())
         if real.exists():
             real.rename(backup)
-            self._notify(f"{self._path} already existed: it is now {backup.name}.")
-        self._must_set_aside = False
+            self._notify(f"{path} already existed: it is now {backup.name}.")

@@ -24,8 +24,8 @@ class Listener:
     def started(self, row: Row, round_index: int, done: int, left: int, seconds_left: float | None) -> None:
         """A process begins. What is left is the least that the stopping rule needs, this process included."""
 
-    def estimating(self, row: Row, done: int, rows: int) -> None:
-        """The estimates for a row begin."""
+    def making(self, row: Row, done: int, rows: int) -> None:
+        """The estimates for a row begin, or its trace."""
 
     def hopeless(self, estimate: Row, capacity: int) -> None:
         """A row that is about to be measured is sure to run out of memory."""

@@ -19,7 +19,10 @@ from stepbench.core.model_spec import ModelSpec
 from stepbench.core.settings import SETTINGS, Settings, flag
 from stepbench.study.commands import AXES_OF, SETTINGS_OF, Command
 
-_OPTIM_DEFAULTS = {"phases": [OPTIMIZER_ALONE], "optimizer_impl": list(IMPLEMENTATIONS)}
+_OWN_DEFAULTS: dict[str, dict[str, list[Any]]] = {
+    "optim": {"phases": [OPTIMIZER_ALONE], "optimizer_impl": list(IMPLEMENTATIONS)},
+    "graph": {"compile": ["fx"]},
+}
 
 
 @dataclass(frozen=True)
@@ -37,7 +40,7 @@ class Request:
         )
 
     def values(self, axis: str) -> list[Any]:
-        usual = _OPTIM_DEFAULTS.get(axis) if self.command == "optim" else None
+        usual = _OWN_DEFAULTS.get(self.command, {}).get(axis)
         return self.axes.get(axis, usual or [AXES[axis].default])
 
 

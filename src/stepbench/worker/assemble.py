@@ -18,6 +18,7 @@ from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
 from stepbench.worker.fast_step import FastStep
+from stepbench.worker.fx_step import FxStep
 from stepbench.worker.step import Step
 from stepbench.workloads.structure import enter_train_mode, repeated_blocks, transformers_models
 from stepbench.workloads.workload import OWN_FUNCTION, Workload
@@ -99,6 +100,9 @@ def _step_class(variant: Variant) -> Callable[..., Step]:
         return Step
     if not has_backward(variant["phases"]):
         raise UnsupportedError(f"--compile {mode} needs a backward pass. Use --compile reduce-overhead.")
+    if mode == "fx":
+        budget = variant["memory_budget"]
+        return functools.partial(FxStep, memory_budget=None if budget == "off" else budget)
     return functools.partial(FastStep, mode=mode)
 
 

@@ -69,6 +69,8 @@ def _stand_ins(variant: Variant) -> Iterator[tuple[str, object]]:
     """The nearest eager PyTorch to what cannot be simulated."""
     if variant["compile"] != "off":
         yield "compile", "off"
+    if variant["memory_budget"] != "off":
+        yield "memory_budget", "off"
     if variant["optimizer_impl"] in ("compiled", "apex"):
         yield "optimizer_impl", optimizer.implementations(variant["optimizer"], GPU)[0]
     if attention.implementation(variant["attention"]) not in _TORCHS_OWN_ATTENTION:
@@ -115,7 +117,7 @@ def _simulate(row: Row, step: Step, pretence: Pretence, target: Target) -> None:
         row.floor_ms = seconds * 1000 or None
     if work.saw_fp32_convolution:
         row.warnings.append(
-            "in fp32, cuDNN may choose convolutions that take a gigabyte of scratch memory, which is not counted."
+            "in fp32, cuDNN may choose convolutions with a gigabyte of scratch memory, which is not counted."
         )
     if work.saw_grouped_product or simulator.assumed_at:
         row.observed["routing"] = "even"

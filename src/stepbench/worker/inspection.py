@@ -10,6 +10,7 @@ import torch
 from stepbench.axes import attention, compile, uses_compiler
 from stepbench.axes.phases import has_backward
 from stepbench.core.errors import UnsupportedError, summary
+from stepbench.core.numbers import size
 from stepbench.core.results import PHASES, Check, Compilation, Memory, Row
 from stepbench.meters import compiler, memory
 from stepbench.meters.clock import synchronize
@@ -31,6 +32,14 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     """Fill in everything about the row that is not a time."""
     count_work(row, step)
     row.check = _finiteness(step, timed)
+    trace = measure_step(row, step, timed, gpu, own_process)
+    step.release_graphs()
+    saw_sdpa = _count_flops(row, step)
+    record_attention(row, step, trace.sdpa_kernels, saw_sdpa)
+
+
+def measure_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_process: bool) -> Trace:
+    """Its memory, and how it was compiled."""
     step.last_loss = None
     on_gpu = step.device.type == "cuda"
     resident = 0 if on_gpu else memory.storage_bytes(_resident(step, own_process), step.device)
@@ -38,9 +47,10 @@ def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     used, trace = trace_with_memory(row, step, timed, gpu, resident, gpu_kernels=may_hide_kernels)
     _record_peaks(row, step, used)
     record_compilation(row, step, timed, trace)
-    step.release_graphs()
-    saw_sdpa = _count_flops(row, step)
-    record_attention(row, step, trace.sdpa_kernels, saw_sdpa)
+    budget, peak = row.variant.get("memory_budget"), row.memory.peak_bytes
+    if isinstance(budget, int) and peak and peak > budget:
+        row.warnings.append(f"the peak is {size(peak - budget)} above the budget.")
+    return trace
 
 
 def trace_with_memory(
@@ -142,7 +152,7 @@ def record_compilation(row: Row, step: Step, timed: Timed, trace: Trace) -> None
     if mode == "step" and row.variant["fullgraph"] and ("compile" in left_out or compiled.graph_breaks):
         reason = left_out.get("compile") or compiler.graph_break_reasons(1)[0]
         raise UnsupportedError(f"--fullgraph does not hold: {reason}.")
-    if compiled.graphs or mode == "cudagraph":
+    if compiled.graphs or mode in ("cudagraph", "fx"):
         row.compilation = Compilation(graphs=compiled.graphs, graph_breaks=compiled.graph_breaks)
         if compiled.graph_breaks:
             row.observed["graph_break_reasons"] = compiler.graph_break_reasons()

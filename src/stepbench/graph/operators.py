@@ -1,0 +1,95 @@
+"""The graph's own operators, as `torch.ops.stepbench`: markers, random state, and copies to the host."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stepbench.graph.program import Storage, Value
+from stepbench.meters.clock import Mark, no_mark
+
+_library = torch.library.Library("stepbench", "FRAGMENT")
+_mark: ContextVar[Mark] = ContextVar("mark", default=no_mark)
+_copies: dict[int, torch.cuda.Event] = {}  # in flight, by the address of the tensor on the GPU
+
+
+def _operator(schema: str, fake: Callable[..., Any] = lambda *args: None) -> Callable[[Any], Any]:
+    def define(kernel: Callable[..., Any]) -> Any:
+        name = kernel.__name__
+        _library.define(name + schema)
+        _library.impl(name, kernel, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"stepbench::{name}", fake, lib=_library)
+        # Or a user's dead-code elimination would remove it.
+        return torch.fx.node.has_side_effect(getattr(torch.ops.stepbench, name).default)
+
+    return define
+
+
+@contextlib.contextmanager
+def marking(mark: Mark) -> Iterator[None]:
+    token = _mark.set(mark)
+    try:
+        yield
+    finally:
+        _mark.reset(token)
+
+
+@_operator("(str phase) -> ()")
+def end_of(phase: str) -> None:
+    _mark.get()(phase)
+
+
+def generator_of(device: torch.device) -> torch.Generator:
+    return torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
+
+
+@functools.cache
+def state_bytes(device: torch.device) -> int:
+    return generator_of(device).get_state().untyped_storage().nbytes()
+
+
+def state_value(of: torch.device, step_device: torch.device) -> Value:
+    """The state is on the host, whoever's it is."""
+    example = torch.empty(state_bytes(of), dtype=torch.uint8, device="meta")
+    return Value(example, Storage(example.nbytes if step_device.type == "cpu" else 0))
+
+
+# Under CUDA's capture the state is a position within the graph, so each replay still draws afresh.
+@_operator("(Device of) -> Tensor", lambda of: torch.empty(state_bytes(of), dtype=torch.uint8, device="cpu"))
+def random_state(of: torch.device) -> Tensor:
+    return generator_of(of).get_state()
+
+
+@_operator("(Tensor state, Device of) -> ()")
+def set_random_state(state: Tensor, of: torch.device) -> None:
+    generator_of(of).set_state(state)
+
+
+@functools.cache
+def _copy_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+@_operator("(Tensor(a!) target, Tensor source) -> ()")
+def start_copy(target: Tensor, source: Tensor) -> None:
+    on_gpu = source if source.is_cuda else target
+    if not on_gpu.is_cuda:
+        target.copy_(source)
+        return
+    stream = _copy_stream(on_gpu.device)
+    stream.wait_stream(torch.cuda.current_stream(on_gpu.device))
+    with torch.cuda.stream(stream):
+        target.copy_(source, non_blocking=True)
+    _copies[on_gpu.data_ptr()] = stream.record_event()
+
+
+@_operator("(Tensor(a!) target, Tensor source) -> ()")
+def finish_copy(target: Tensor, source: Tensor) -> None:
+    """Its arguments keep both ends alive until the copy is done."""
+    on_gpu = source if source.is_cuda else target
+    if on_gpu.is_cuda:
+        torch.cuda.current_stream(on_gpu.device).wait_event(_copies.pop(on_gpu.data_ptr()))

@@ -1,0 +1,203 @@
+"""From a function that takes one training step to a program, leaving the user's objects as they were."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stepbench.core.errors import UnsupportedError, UsageError
+from stepbench.fast import batches
+from stepbench.fast.snapshot import Snapshot, host_random_state
+from stepbench.fast.state import State
+from stepbench.forecast.owners import OUTSIDE, Owners
+from stepbench.graph import operators, update
+from stepbench.graph.guards import Guard, still_open
+from stepbench.graph.interception import Interception
+from stepbench.graph.program import Op, Program, make_op, without_dead_code
+from stepbench.graph.recorder import CarriedOver, Recorder
+from stepbench.workloads.trees import map_tensors, tensors_in
+
+_SCALER_FIELDS = ("_scale", "_growth_tracker", "_growth_factor", "_backoff_factor", "_growth_interval")
+
+
+@dataclass
+class Subject:
+    """What is traced."""
+
+    step: Callable[[Any], Any]  # of the batch
+    model: nn.Module
+    optimizer: torch.optim.Optimizer | None
+    device: torch.device
+    code: object  # the user's function within `step`
+
+    def state(self) -> State:
+        return State(self.device, model=self.model, step=self.code)
+
+
+@dataclass
+class Trace:
+    program: Program
+    guards: list[Guard]
+    returned: Any  # with the outputs' examples in it
+    update: update.Update | None
+    scalers: list[torch.amp.GradScaler]
+
+    def scaler_settings(self) -> list[object]:
+        return [getattr(scaler, name) for scaler in self.scalers for name in _SCALER_FIELDS]
+
+
+def trace(subject: Subject, batch: Any) -> Trace:
+    """The program reads the tensors of this very `batch`, so fill them before each run."""
+    if subject.optimizer:
+        update.require_traceable(subject.optimizer)
+    state = subject.state()
+    if state.irreversible:
+        raise UnsupportedError(f"the step cannot be traced: it reads from {state.irreversible}, an iterator.")
+    snapshot = Snapshot([], subject.device, state)
+    try:
+        found = _trace_once(subject, batch)
+        if changed := state.change():
+            _require_no_memory(subject, batch, changed)
+    except BaseException:
+        snapshot.restore()
+        raise
+    made = [dict(vars(scaler)) for scaler in found.scalers]
+    snapshot.restore()
+    for scaler, fields in zip(found.scalers, made, strict=True):  # its tensors are inputs now
+        vars(scaler).update(fields)
+    return found
+
+
+def _require_no_memory(subject: Subject, batch: Any, changed: str) -> None:
+    """Python state that the step changes is harmless only if the next step does not build on it."""
+    state = subject.state()
+    try:
+        _trace_once(subject, batch)
+    except CarriedOver:
+        raise UnsupportedError(
+            f"the step cannot be traced: it keeps a new tensor for the next step, in {changed} or elsewhere. "
+            "Write into a buffer with copy_() or, for a cache, call the model once first."
+        ) from None
+    else:
+        for name, value in state.changes():
+            if not tensors_in(value) and not (isinstance(value, dict) and not value):
+                raise UnsupportedError(
+                    f"the step cannot be traced: each one changes {name}, and Python runs only in the trace. "
+                    "Do that between the calls, or in a tensor."
+                )
+    finally:
+        state.restore()
+
+
+def _trace_once(subject: Subject, batch: Any) -> Trace:
+    model, optimizer = subject.model, subject.optimizer
+    names: dict[Tensor, str] = {t: name for name, t in (*model.named_buffers(), *model.named_parameters())}
+    owners = Owners(model, name_of=lambda name, module: name or OUTSIDE)
+    recorder = Recorder(subject.device, names, owners.current)
+    for tensor in (*model.parameters(), *model.buffers()):
+        recorder.value_of(tensor)
+    updater = update.Update(optimizer, recorder, names) if optimizer else None
+    interception, drawn = Interception(recorder), host_random_state()
+    fake_batch = _declare(batch, recorder)
+    try:
+        with _surroundings(recorder), owners.watching(), interception.watching():
+            with updater.standing_in() if updater else contextlib.nullcontext(), recorder, interception:
+                returned = subject.step(fake_batch)
+            recorder.require_random_state()
+            _require_whole_step(subject, interception, updater)
+    except Exception:
+        if recorder.refusal:
+            raise recorder.refusal from None
+        raise
+    finally:
+        for leaf, gradient in recorder.leaves.items():
+            leaf.grad = gradient
+        for scaler in interception.scalers:
+            scaler._per_optimizer_states.clear()
+    if recorder.refusal:
+        raise recorder.refusal
+    if host_random_state() != drawn:
+        raise UnsupportedError("the step cannot be traced: it draws random numbers with Python or NumPy.")
+
+    program = recorder.program
+    program.outputs = [recorder.value_of(tensor) for tensor in tensors_in(returned)]
+    returned = map_tensors(lambda tensor: torch.empty(0), returned)
+    try:
+        batches.signature(returned)
+    except UnsupportedError as error:
+        raise UnsupportedError(str(error).replace("the batch holds", "the step returns")) from None
+    program = without_dead_code(program)
+    program.ops = _with_phases(program.ops)
+    return Trace(program, still_open(recorder.guards, program), returned, updater, list(interception.scalers))
+
+
+def _declare(batch: Any, recorder: Recorder) -> Any:
+    parts = batch if isinstance(batch, tuple | list) else [batch]
+    names = {
+        id(value): str(key) for part in parts if isinstance(part, Mapping) for key, value in part.items()
+    }
+
+    def declare(tensor: Tensor) -> Tensor:
+        fake = recorder.blank(tensor)
+        recorder.add_input(names.get(id(tensor), "batch"), "batch", fake, lambda: tensor)
+        return fake
+
+    return map_tensors(declare, batch)
+
+
+@contextlib.contextmanager
+def _surroundings(recorder: Recorder) -> Iterator[None]:
+    recorder.watch_random_states()
+    torch.clear_autocast_cache()
+    try:
+        with (
+            torch.enable_grad(),
+            torch.autograd.set_multithreading_enabled(False),
+            torch.compiler.set_stance("force_eager"),
+        ):
+            yield
+    finally:
+        torch.clear_autocast_cache()
+
+
+def _require_whole_step(subject: Subject, seen: Interception, updater: update.Update | None) -> None:
+    if not subject.optimizer or not updater:
+        return
+    if not updater.steps:
+        raise UsageError("step_fn never calls optimizer.step().")
+    left = [w.grad for group in subject.optimizer.param_groups for w in group["params"] if w.grad is not None]
+    if not updater.weights:
+        raise UsageError("none of the optimizer's weights has a gradient at its step. Call backward() first.")
+    if left and not seen.cleared_first:
+        raise UsageError(
+            "step_fn leaves its gradients for the next step, and a graph starts from none. "
+            "Call optimizer.zero_grad() in it."
+        )
+
+
+def _with_phases(ops: list[Op]) -> list[Op]:
+    """What lies between a backward pass and an update, such as clipping, belongs to the update."""
+    between: list[Op] = []
+    latest = "forward"
+    for op in ops:
+        if op.phase == "forward":
+            between.append(op)
+            continue
+        if op.phase == "optimizer" and latest != "forward":
+            for one in between:
+                one.phase, one.module = "optimizer", update.MODULE
+        between, latest = [], op.phase
+    for op in between:
+        op.phase = latest
+
+    marked = []
+    for op, following in zip(ops, [*ops[1:], None], strict=True):
+        marked.append(op)
+        if following is None or following.phase != op.phase:
+            marked.append(make_op(operators.end_of, (op.phase,), phase=op.phase, role="bookkeeping"))
+    for position, op in enumerate(marked):
+        op.slot = 2 * position + 1
+    return marked

@@ -1,0 +1,153 @@
+"""`stepbench.trace_step`: the caller's whole step as one graph, fitted to a memory budget."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from stepbench.axes import AXES
+from stepbench.axes.optimizer import weights_of
+from stepbench.core.errors import UsageError
+from stepbench.core.results import Graph
+from stepbench.fast.passes import split_loss
+from stepbench.graph.codegen import readable
+from stepbench.graph.runner import Runner
+from stepbench.graph.tracing import Subject
+from stepbench.inprocess.arguments import (
+    checked,
+    default_loss,
+    device_of,
+    largest_norm,
+    require_autocast_type,
+    require_keywords,
+    require_options,
+    require_training_allowed,
+    require_usable,
+)
+from stepbench.workloads.trees import tensors_in
+
+
+class TracedStep:
+    """Made by `trace_step`. Its tensors stay on the device, so nothing waits until they are read."""
+
+    def __init__(self, runner: Runner, own_step: bool) -> None:
+        self._runner, self._own_step = runner, own_step
+        self.extras: Any = None
+        """What `loss_fn` returned beside the loss in the latest call."""
+        self.grad_norm: Tensor | None = None
+        """The norm before clipping in the latest call. It needs `max_grad_norm`, which may be infinite."""
+
+    def __call__(self, batch: Any) -> Any:
+        """Train on one batch. Returns the loss, or what `step_fn` returns."""
+        require_training_allowed()
+        returned = self._runner(batch)
+        if self._own_step:
+            return returned
+        loss, self.extras, self.grad_norm = returned
+        return loss
+
+    @property
+    def module(self) -> fx.GraphModule:
+        """What each call runs. Edit its graph and call its `recompile()`, or assign another."""
+        return self._runner.module
+
+    @module.setter
+    def module(self, module: fx.GraphModule) -> None:
+        self._runner.module = module
+
+    @property
+    def code(self) -> str:
+        """The module as code to read, with each tensor's type and each operator's module."""
+        return readable(self.module)
+
+    @property
+    def analysis(self) -> Graph:
+        """Of the graph before any edits. Without a budget, the first reading measures the operators."""
+        return self._runner.analysis
+
+    @property
+    def without_cuda_graph(self) -> str | None:
+        """Why the latest call was not the replay of a CUDA graph. None if it was."""
+        return self._runner.replay.obstacle
+
+
+def trace_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    batch: Any,
+    *,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
+    autocast: torch.dtype | None = None,
+    max_grad_norm: float | None = None,
+    scaler: torch.amp.GradScaler | None = None,
+    memory_budget: int | float | str | None = None,
+    step_fn: Callable[[Any, Any, Any], Any] | None = None,
+) -> TracedStep:
+    """Return `graph`, where `graph(batch)` takes one whole training step, and gives the loss.
+
+    Tracing changes nothing, and needs no memory for activations. `loss_fn(model, batch)` is as in
+    `compile_step`. `step_fn(model, optimizer, batch)` is a whole step of the caller's own, in place of the
+    four options before `memory_budget`. That is in bytes, or text such as "8GB".
+
+    Raises UnsupportedError for a step that cannot be traced, and BudgetError for a budget that cannot be met.
+    """
+    model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    device = device_of(model)
+    require_usable(optimizer, model)
+    require_autocast_type(autocast)
+    require_options(loss_fn, scaler)
+    require_training_allowed()
+    budget = checked("memory_budget", AXES["memory_budget"].parse, memory_budget)
+    step: Callable[[Any], Any]
+    if step_fn is None:
+        if loss_fn is None:
+            require_keywords(batch)
+        options = (loss_fn or default_loss, autocast, largest_norm(max_grad_norm), scaler)
+        step = functools.partial(_plain_step, model, optimizer, device.type, *options)
+    else:
+        _require_alone(
+            step_fn, loss_fn=loss_fn, autocast=autocast, max_grad_norm=max_grad_norm, scaler=scaler
+        )
+        step = functools.partial(step_fn, model, optimizer)
+
+    def held() -> list[Tensor]:
+        return tensors_in([batch, weights_of(optimizer), list(optimizer.state.values())])
+
+    subject = Subject(step, model, optimizer, device, step_fn or loss_fn)
+    runner = Runner(subject, batch, None if budget == "off" else budget, held)
+    return TracedStep(runner, own_step=step_fn is not None)
+
+
+def _require_alone(step_fn: object, **options: object) -> None:
+    if not callable(step_fn):
+        kind = type(step_fn).__name__
+        raise UsageError(f"step_fn must be a function of the model, the optimizer and the batch, not {kind}.")
+    if given := [name for name, value in options.items() if value is not None]:
+        raise UsageError(f"step_fn is the whole step, so {given[0]} would have no effect. Use it in step_fn.")
+
+
+def _plain_step(
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
+    kind: str,
+    loss_fn: Callable[[Any, Any], Any],
+    autocast: torch.dtype | None,
+    max_grad_norm: float | None,
+    scaler: torch.amp.GradScaler | None,
+    batch: Any,
+) -> tuple[Tensor, Any, Tensor | None]:
+    """An autocast around the call holds for the forward pass alone."""
+    with torch.autocast(kind, autocast, enabled=autocast is not None or torch.is_autocast_enabled(kind)):
+        loss, extras = split_loss(loss_fn(model, batch))
+    scaler, norm = scaler or torch.amp.GradScaler(enabled=False), None
+    with torch.autocast(kind, enabled=False):
+        scaler.scale(loss).backward()
+        if max_grad_norm is not None:
+            scaler.unscale_(optimizer)
+            norm = nn.utils.clip_grad_norm_(weights_of(optimizer), max_grad_norm)
+        scaler.step(optimizer)
+        scaler.update()
+    optimizer.zero_grad()
+    return loss, extras, norm

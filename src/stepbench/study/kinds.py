@@ -1,0 +1,14 @@
+"""The study that carries out each command."""
+
+from stepbench.study.base import GridStudy
+from stepbench.study.commands import Command
+from stepbench.study.estimates import EstimateStudy
+from stepbench.study.graphs import GraphStudy
+from stepbench.study.runner import Study
+
+STUDY_OF: dict[Command, type[GridStudy]] = {
+    "run": Study,
+    "optim": Study,
+    "estimate": EstimateStudy,
+    "graph": GraphStudy,
+}
