@@ -1,15 +1,17 @@
 """Which architectures take a step: all in transformers' mappings, shrunk, and one of each timm family.
 
-python benchmarks/architectures.py [--jobs N] [--task NAME] [--estimate] [MODEL_TYPE...]
+python benchmarks/architectures.py [--jobs N] [--task NAME] [--estimate | --trace] [MODEL_TYPE...]
 
 Each is first trained by plain PyTorch where the task has obvious inputs. Then stepbench plans,
 assembles and steps it from its config file, as `run` does. The target is for those that train plainly.
-With --estimate, each that steps must be estimated too.
+With --estimate, each that steps must be estimated too. With --trace, it must train the same as one graph
+within its smallest budget, or be refused.
 """
 
 import argparse
 import collections
 import contextlib
+import functools
 import gc
 import json
 import multiprocessing
@@ -40,6 +42,7 @@ from stepbench.workloads.hf.tasks import TASKS
 TARGET, TARGETED = 0.9, ("causal LM", "masked LM", "seq2seq LM", "image classification")
 SHRINKINGS = [(2, True), (4, True), (2, False), (12, True), (64, True)]  # layers, and whether to narrow
 MOST_PARAMETERS, TIMEOUT_S, SEQ = 300_000_000, 300, 32
+TRACE_TOLERANCE = 1e-3
 SMALL_FIRST = "zepto atto femto pico nano xxs micro tiny mini xs small".split()  # noqa: SIM905
 
 
@@ -78,10 +81,11 @@ def plain_step(task, fields):
 
 
 def stepbench_step(model, command="run", **options):
-    options |= {"device": "cpu"} if command == "run" else {}
+    options |= {"device": "cpu"} if command != "estimate" else {}
+    options |= {"optimizer": "sgd", "optimizer_arg": "lr=1e-3"} if command == "graph" else {}
     request = make_request([model], {"batch": 2, "audio_seconds": 1, **options}, command)
     settings, spec, target = request.settings, request.models[0], request.target
-    job = MachineJob(settings=settings, optimizers=["adamw"], optimizer_args=[{}], target=target)
+    job = MachineJob(settings=settings, optimizers=["adamw", "sgd"], optimizer_args=[{}], target=target)
     facts = describe_machine(job)
     described = describe_model(ModelJob(settings=settings, model=spec, sets=[{}], fed=True))
     (planned,) = grid.plan(request, facts, [Surveyed(spec, described.facts)])
@@ -90,10 +94,27 @@ def stepbench_step(model, command="run", **options):
             EstimateJob(settings=settings, id="", model=spec, variant=planned.variant, target=target)
         )
         return
+    if command == "graph":
+        compare_with_eager(spec, planned.variant, settings)
+        return
     step = assemble(spec, planned.variant, settings, torch.device("cpu")).step
     step()
     if not step.last_loss.isfinite():
         raise ValueError("the loss is not finite")
+
+
+def compare_with_eager(spec, variant, settings):
+    moves = []
+    for mode in ("fx", "off"):
+        step = assemble(spec, variant | {"compile": mode}, settings, torch.device("cpu")).step
+        step.memory_budget = "smallest"
+        start = [tensor.double() for tensor in (*step.trainable, *step.buffers())]
+        for _ in range(2):
+            step()
+        pairs = zip((*step.trainable, *step.buffers()), start, strict=True)
+        moves.append(torch.cat([(now.detach() - then).flatten().nan_to_num() for now, then in pairs]))
+    if not (error := (moves[0] - moves[1]).norm() / moves[1].norm()) <= TRACE_TOLERANCE:
+        raise ValueError(f"the graph's updates are {error:.2%} off eager's")
 
 
 def step_from_file(fields, command="run"):
@@ -131,8 +152,8 @@ def try_one(task, name, class_name):
     return built, False if task in TARGETED else None, why
 
 
-def try_estimate(task, name, class_name):
-    """Like try_one, with `run` in the place of plain PyTorch. It is only asked where the estimate fails."""
+def try_command(command, task, name, class_name):
+    """Like try_one, with `run` in the place of plain PyTorch. It is only asked where the command fails."""
     if task == "timm":
         step, model = stepbench_step, f"timm:{name}"
     else:
@@ -141,7 +162,7 @@ def try_estimate(task, name, class_name):
             model = next(shrunk_configs(name, class_name))
     if model is None:
         return False, False, "no small config of it can be built"
-    why = failure(step, model, "estimate")
+    why = failure(step, model, command)
     return True, why is None or failure(step, model, "run") is None, why
 
 
@@ -195,7 +216,8 @@ def main():
     parser.add_argument("names", nargs="*", metavar="MODEL_TYPE")
     parser.add_argument("--task", action="append")
     parser.add_argument("--jobs", type=int, default=min(4, os.cpu_count()))
-    parser.add_argument("--estimate", action="store_true")
+    parser.add_argument("--estimate", dest="command", action="store_const", const="estimate")
+    parser.add_argument("--trace", dest="command", action="store_const", const="graph")
     args = parser.parse_args()
     cases = [
         case
@@ -203,25 +225,24 @@ def main():
         if case[0] in (args.task or case) and (not args.names or case[1] in args.names)
     ]
     gc.freeze()  # or every fork copies all that was imported
-    counts = collections.defaultdict(collections.Counter)
-    attempt = try_estimate if args.estimate else try_one
+    counts, missed = collections.defaultdict(collections.Counter), False
+    attempt = functools.partial(try_command, args.command) if args.command else try_one
     for (task, name, class_name), (built, plain, why) in in_processes(attempt, cases, args.jobs):
         counts[task].update(all=1, built=int(built), plain=int(bool(plain)), works=int(why is None))
         if why:
+            missed |= args.command == "graph" and bool(plain) and "cannot be traced" not in why
             blame = "unbuilt" if not built else "plain fails" if plain is False else "FAILS"
             print(f"{blame}: {task}, {name} ({class_name}): {why}", flush=True)
 
     print(f"\ntransformers {transformers.__version__}, timm {timm.__version__}, torch {torch.__version__}\n")
-    columns = (
-        "step in stepbench | estimated" if args.estimate else "train in plain PyTorch | step in stepbench"
-    )
+    done = {"estimate": "estimated", "graph": "train the same as a graph"}.get(args.command)
+    columns = f"step in stepbench | {done}" if done else "train in plain PyTorch | step in stepbench"
     print(f"| task | classes | built | {columns} | share |\n" + "|---" * 6 + "|")
-    missed = False
     for task, count in counts.items():
-        compared = args.estimate or task in TARGETED
+        compared = args.command or task in TARGETED
         base = count["plain"] if compared else count["built"]
         share = count["works"] / (base or 1)
-        missed |= task in TARGETED and share < TARGET
+        missed |= task in TARGETED and share < TARGET and args.command != "graph"
         plain = count["plain"] if compared else ""
         print(f"| {task} | {count['all']} | {count['built']} | {plain} | {count['works']} | {share:.0%} |")
     return missed

@@ -59,3 +59,21 @@ def estimate(launcher):
         return EstimateStudy(make_request(models, options, "estimate"), Listener()).run(launcher)
 
     return estimate_grid
+
+
+@pytest.fixture(params=["simulated", pytest.param("cuda", marks=pytest.mark.gpu)])
+def gpu(request, monkeypatch):
+    """The device of a real GPU, or of a simulated one."""
+    import torch
+
+    from stepbench.fast import cuda
+
+    if request.param == "cuda":
+        return torch.device("cuda", 0)
+    if torch.cuda.is_available():
+        pytest.skip("Triton's interpreter is on only where there is no GPU")
+    pytest.importorskip("triton")
+    from simulated_gpu import SimulatedGpu
+
+    monkeypatch.setattr(cuda, "open_gpu", SimulatedGpu)
+    return torch.device("cpu")

@@ -91,7 +91,7 @@ class Recording(TorchDispatchMode):
         inputs = {tensor.untyped_storage().data_ptr() for tensor in tensors((args, kwargs))}
         new = [tensor for tensor in tensors(result) if tensor.untyped_storage().data_ptr() not in inputs]
         self.seen.update(tensor.untyped_storage().data_ptr() for tensor in new)
-        if (new or func._schema.is_mutable or not tree_leaves(result)) and "empty" not in func.__name__:
+        if (new or func._schema.is_mutable or result is None) and "empty" not in func.__name__:
             self.calls.append((func, *arguments, aliased(result) if new else None))
         return result
 

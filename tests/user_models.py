@@ -246,3 +246,8 @@ def split_head(parts=1):
         return functional.cross_entropy(SplitProduct.apply(model(x), head, parts).float(), labels)
 
     return model, torch.randn(len(labels), 64) + torch.randn(64), loss_fn
+
+
+def all_pairs():
+    """Its loss takes 4 TB."""
+    return torch.nn.Linear(2, 1), torch.randn(10**6, 2), lambda model, x: (model(x) * x[:, 0]).square().mean()

@@ -23,7 +23,7 @@ from stepbench.forecast.stand_ins import answering_for
 _WANTS_DRIVER = re.compile(
     r"CUDA driver|NVIDIA driver|No CUDA GPUs|no CUDA-capable|not compiled with CUDA|not linked with support"
     r"|dummy base class|is_available\(\) is False|active drivers|FlexAttention does not"
-    r"|torch\.cuda\.\w+ not available"
+    r"|torch\.cuda\.\w+ not available|requires CUDA support"
 )
 
 

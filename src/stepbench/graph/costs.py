@@ -12,12 +12,15 @@ import torch
 from torch import Tensor
 
 from stepbench.fast.snapshot import Snapshot
+from stepbench.graph.layouts import laid_out_like
 from stepbench.graph.program import Op, Program, Storage, Value, ancestry, evaluate, signature
 from stepbench.meters import memory, trace
 from stepbench.meters.clock import Mark
 
-_CPU_RUNS, _ENOUGH_CPU_S = 3, 0.02
+_CPU_RUNS, _ENOUGH_CPU_S = 3, 0.2
 _GPU_RUNS = 4
+_MOST_DRAWN = 2**22 + 1
+_SHARE_OF_RAM = 0.5
 _QUEUEING_CYCLES = 600_000  # the GPU spins while the runs are queued, so that launching does not count
 
 Call = Callable[[], Any]
@@ -96,6 +99,9 @@ class _Operands:
 
     def call(self, op: Op) -> Call:
         needed = ancestry(self._ops[: self._positions[op]], op.inputs, self._is_real)
+        taken = sum(storage.size for storage in {s for one in (*needed, op) for s in one.touched})
+        if self.device.type == "cpu" and taken > _SHARE_OF_RAM * memory.free_ram_bytes():
+            raise MemoryError  # the system would kill the process, and raise nothing
         args, kwargs = op.filled(evaluate(needed, op.inputs, self._supply))
         return functools.partial(op.func, *args, **kwargs)
 
@@ -109,11 +115,12 @@ class _Operands:
         if self._is_real(value):
             given = self._inputs[value].fetch()
             return given.detach().clone() if isinstance(given, Tensor) else given
-        shape, strides = example.shape, example.stride()
-        reach = 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
-        flat = torch.empty(max(reach, 0), dtype=example.dtype, device=example.device)
-        # Also valid as a probability, a divisor or under a root.
-        return flat.uniform_(0.1, 0.9).as_strided(shape, strides)
+        tensor, flat = laid_out_like(example)
+        # Also valid as a probability, a divisor or under a root. Copying is much quicker than drawing.
+        drawn = flat[:_MOST_DRAWN].uniform_(0.1, 0.9)
+        for part in flat.split(_MOST_DRAWN)[1:]:
+            part.copy_(drawn[: len(part)])
+        return tensor
 
 
 def _on_cpu(ops: list[Op], operands: _Operands) -> list[Cost]:
@@ -121,11 +128,11 @@ def _on_cpu(ops: list[Op], operands: _Operands) -> list[Cost]:
 
     def run_each(mark: Mark) -> None:
         for number, op in enumerate(ops):
-            if times[number] is not None:
-                call = operands.call(op)
+            if times[number] is not None and (call := _or_none(_Operands.call, operands, op)):
                 mark(f"before {number}")
                 call()
                 mark(str(number))
+                del call
 
     events = trace.trace_step(run_each, cpu_memory=True, gpu_kernels=False, lead_in=False).allocations
     scratch, since = {}, list[int]()
@@ -146,7 +153,7 @@ def _cpu_seconds(operands: _Operands, op: Op) -> float:
         start = time.perf_counter()
         call()
         times.append(time.perf_counter() - start)
-        if len(times) > 1 and min(times) > _ENOUGH_CPU_S:
+        if sum(times) > _ENOUGH_CPU_S:
             break
     return min(times)
 
@@ -183,5 +190,5 @@ def _made_bytes(op: Op) -> int:
 def _or_none(measure: Callable[[_Operands, Op], Any], operands: _Operands, op: Op) -> Any:
     try:
         return measure(operands, op)
-    except (RuntimeError, IndexError, ValueError):  # it does not fit, or refuses made-up values
+    except (RuntimeError, IndexError, ValueError, MemoryError):  # it does not fit, or refuses made-up values
         return None

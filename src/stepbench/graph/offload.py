@@ -12,9 +12,9 @@ import torch
 
 from stepbench.graph import operators, timeline
 from stepbench.graph.costs import Costs
+from stepbench.graph.layouts import dense_strides, strides
 from stepbench.graph.program import Input, Op, Program, Storage, Value, before, make_op
 from stepbench.graph.rewriter import Rewriter
-from stepbench.graph.update import dense_strides, strides
 
 SMALLEST = 2**20  # a smaller copy's launch takes longer than its transfer
 

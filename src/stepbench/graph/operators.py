@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepbench.core.errors import UnsupportedError
 from stepbench.graph.program import Storage, Value
 from stepbench.meters.clock import Mark, no_mark
 
@@ -41,6 +42,14 @@ def marking(mark: Mark) -> Iterator[None]:
 @_operator("(str phase) -> ()")
 def end_of(phase: str) -> None:
     _mark.get()(phase)
+
+
+@_operator("(Tensor gradient, int[] expected) -> ()")
+def require_strides(gradient: Tensor, expected: list[int]) -> None:
+    if [step for size, step in zip(gradient.shape, gradient.stride(), strict=True) if size > 1] != expected:
+        raise UnsupportedError(
+            f"a gradient of shape {list(gradient.shape)} has other strides than in the trace."
+        )
 
 
 def generator_of(device: torch.device) -> torch.Generator:

@@ -16,7 +16,7 @@ from stepbench.graph.costs import Costs
 from stepbench.graph.program import Storage
 from stepbench.graph.recompute import Unit, Units
 
-_SHORTEST_STRETCH = 12
+_MOST_STRETCHES, _SHORTEST_STRETCH, _SHORT_ENOUGH = 64, 2, 12  # the last two in units
 _PRICES = 7
 _LAUNCH_S = 1e-6  # no unit is free
 
@@ -73,16 +73,17 @@ class Options:
         width = np.cumsum(handed_on)
 
         def halves(start: int, end: int) -> list[Stretch]:
-            margin = (end - start) // 4
+            margin = max(1, (end - start) // 4)
             cut = min(
-                range(start + margin, end - margin), key=lambda at: (width[at], abs(2 * at - start - end))
+                range(start + margin, end - margin + 1), key=lambda at: (width[at], abs(2 * at - start - end))
             )
             return [(start, cut), (cut, end)]
 
+        shortest = min(max(len(self._index) // _MOST_STRETCHES, _SHORTEST_STRETCH), _SHORT_ENOUGH)
         level = [(0, len(self._index))] if self._index else []
         while level:
             yield level
-            level = [half for a, b in level if b - a > _SHORTEST_STRETCH for half in halves(a, b)]
+            level = [half for a, b in level if b - a > shortest for half in halves(a, b)]
 
     def _constraints(self) -> optimize.LinearConstraint:
         """A storage that the backward pass or a repeated unit reads is kept, or its maker is repeated."""

@@ -19,6 +19,7 @@ from stepbench.fast.crossings import written
 from stepbench.forecast.values import reader
 from stepbench.graph import canonical, operators
 from stepbench.graph.guards import Guard, Unknowable, read
+from stepbench.graph.layouts import Layouts
 from stepbench.graph.program import Input, Op, Program, Storage, Value, layout, make_op
 
 aten = torch.ops.aten
@@ -48,6 +49,7 @@ class Recorder(TorchDispatchMode):
         self.program, self.guards = Program(device), list[Guard]()
         self.leaves: dict[Tensor, Tensor | None] = {}  # the user's that need a gradient, and the one they had
         self.refusal: UnsupportedError | None = None  # kept, since the user's code may swallow it
+        self.layouts = Layouts(device)
         self._names, self._module = names, module
         self._fake_mode = fake_tensor.FakeTensorMode(allow_fallback_kernels=False, static_shapes=True)
         # By memory and layout, so that autograd's detached aliases need no operator.
@@ -185,6 +187,7 @@ class Recorder(TorchDispatchMode):
         found = list(_tensors(result))
         if any(tensor.layout != torch.strided for _, tensor in found):
             self.refuse("makes a sparse tensor, such as the gradient of an embedding with sparse=True.")
+        self.layouts.correct(op, [tensor for _, tensor in found])
         # A view that changes nothing, such as detach, needs no operator.
         if targets or not found or any((_memory(t), *layout(t)) not in self._values for _, t in found):
             op.paths, op.outputs = tuple(at for at, _ in found), tuple(self._note(t) for _, t in found)

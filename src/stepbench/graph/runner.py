@@ -19,7 +19,7 @@ from stepbench.graph.budget import Budget, make_plan
 from stepbench.graph.codegen import to_module
 from stepbench.graph.costs import Costs
 from stepbench.graph.replay import Replay
-from stepbench.graph.tracing import Subject, trace
+from stepbench.graph.tracing import Subject, Trace, trace
 from stepbench.graph.verify import compute_the_same
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.workloads.trees import map_tensors, move, tensors_in
@@ -82,6 +82,8 @@ class Runner:
             yield
 
     def _load(self, batch: Any) -> None:
+        if type(batch) is type(self._batch) is dict and batch.keys() == self._batch.keys():
+            batch = {key: batch[key] for key in self._batch}
         if batches.signature(batch) != self._signature:
             raise UsageError(
                 f"this batch breaks the trace: {_difference(self._batch, batch)}. A graph has fixed shapes, "
@@ -90,7 +92,7 @@ class Runner:
         for static, given in zip(tensors_in(self._batch), tensors_in(batch), strict=True):
             batches.load(static, given)
 
-    def _adopt(self, found: Any) -> None:
+    def _adopt(self, found: Trace) -> None:
         self._trace = found
         self._state, self._settings = self._subject.state(), self._read_settings()
 

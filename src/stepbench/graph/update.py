@@ -14,6 +14,8 @@ from torch import Tensor
 from stepbench.core.errors import UnsupportedError
 from stepbench.fast.adam import step_hooks, step_is_replaced
 from stepbench.fast.patching import replaced
+from stepbench.graph import operators
+from stepbench.graph.layouts import dense_strides, strides
 from stepbench.graph.program import Value, make_op
 from stepbench.graph.recorder import Recorder
 
@@ -157,6 +159,10 @@ class Update:
         if strides(weight.grad) != order:  # the kernel walks memory, and ignores strides
             with self._recorder:
                 gradient = self._recorder.value_of(torch.empty_like(weight).copy_(weight.grad))
+        if len(order) > 1 and self._device.type == "cpu" and not self._recorder.layouts.all_confirmed:
+            self._append(
+                operators.require_strides, (gradient, order), {}, []
+            )  # CUDA's kernel checks them itself
         self.weights[weight] = gradient
         targets = [own, *(value for part in state for value in part)]
         self._append(
@@ -227,11 +233,3 @@ def scheduling() -> UnsupportedError:
         "the step cannot be traced: it sets the optimizer's hyperparameters, as scheduler.step() does. "
         "Do that between the calls."
     )
-
-
-def strides(tensor: Tensor) -> list[int]:
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
-
-
-def dense_strides(tensor: Tensor) -> list[int]:
-    return strides(torch.empty_like(tensor, device="meta"))

@@ -1,11 +1,14 @@
 """Live tensor memory, by phase."""
 
+import contextlib
 import gc
 import resource
 import sys
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from pathlib import Path
 
+import psutil
 import torch
 
 
@@ -75,6 +78,15 @@ def storage_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
 def all_live_tensors() -> list[torch.Tensor]:
     """Those that Python holds, such as a constant in the closure of a loss function."""
     return [found for found in gc.get_objects() if type(found) in (torch.Tensor, torch.nn.Parameter)]
+
+
+def free_ram_bytes() -> int:
+    """A container's limit counts too."""
+    free = psutil.virtual_memory().available
+    with contextlib.suppress(OSError, ValueError):  # the file says "max" where there is none
+        limit = int(Path("/sys/fs/cgroup/memory.max").read_text())
+        free = min(free, limit - psutil.Process().memory_info().rss)
+    return free
 
 
 def peak_rss_bytes() -> int:

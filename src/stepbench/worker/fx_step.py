@@ -15,6 +15,7 @@ from stepbench.fast.snapshot import Snapshot
 from stepbench.graph.budget import Budget
 from stepbench.graph.runner import Runner
 from stepbench.graph.tracing import Subject
+from stepbench.meters import exact_sums
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.memory import all_live_tensors
 from stepbench.worker.step import Step
@@ -24,7 +25,7 @@ from stepbench.worker.step import Step
 class FxStep(Step):
     """`forward` and `backward` stay plain, for counting FLOPs."""
 
-    memory_budget: int | None = None
+    memory_budget: Budget = None
     _checked: dict[int, Runner] = field(default_factory=dict, init=False)
 
     @functools.cached_property
@@ -92,12 +93,13 @@ class FxStep(Step):
         return self._with_exact_backward(self._checked[modes], inputs)
 
     def _with_exact_backward(self, runner: Runner, inputs: Any) -> Any:
+        """The trace has what the check does to operators, but not its switches for cuBLAS."""
         with contextlib.ExitStack() as stack:
 
             def mark(phase: str) -> None:
                 stack.close()
                 if phase == "forward":
-                    stack.enter_context(self.around_backward())
+                    stack.enter_context(exact_sums.in_products())
 
             return runner(inputs, mark, lend=True)
 

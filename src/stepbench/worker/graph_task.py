@@ -1,12 +1,12 @@
 """One row of `graph`: the analysis of its step and, if that fits, a measurement to hold it to."""
 
-import psutil
 import torch
 
 from stepbench.core.job import GraphJob, Outcome
 from stepbench.core.numbers import size
 from stepbench.core.results import Check, Row
 from stepbench.graph.codegen import readable
+from stepbench.meters.memory import all_live_tensors, free_ram_bytes, storage_bytes
 from stepbench.meters.nvml import Gpu
 from stepbench.worker.assemble import assemble, backends
 from stepbench.worker.fx_step import FxStep
@@ -48,7 +48,7 @@ def graph_row(job: GraphJob) -> Outcome:
 def _room(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-    return psutil.virtual_memory().available + psutil.Process().memory_info().rss
+    return free_ram_bytes() + storage_bytes(all_live_tensors(), device)
 
 
 def _measure(row: Row, step: FxStep, job: GraphJob) -> None:
