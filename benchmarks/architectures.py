@@ -108,11 +108,15 @@ def compare_with_eager(spec, variant, settings):
     for mode in ("fx", "off"):
         step = assemble(spec, variant | {"compile": mode}, settings, torch.device("cpu")).step
         step.memory_budget = "smallest"
-        start = [tensor.double() for tensor in (*step.trainable, *step.buffers())]
+        start = [
+            tensor.detach().to(torch.float64, copy=True) for tensor in (*step.trainable, *step.buffers())
+        ]
         for _ in range(2):
             step()
         pairs = zip((*step.trainable, *step.buffers()), start, strict=True)
-        moves.append(torch.cat([(now.detach() - then).flatten().nan_to_num() for now, then in pairs]))
+        moves.append(
+            torch.cat([(now.detach().double() - then).flatten().nan_to_num() for now, then in pairs])
+        )
     if not (error := (moves[0] - moves[1]).norm() / moves[1].norm()) <= TRACE_TOLERANCE:
         raise ValueError(f"the graph's updates are {error:.2%} off eager's")
 

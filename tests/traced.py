@@ -19,7 +19,7 @@ def smallest_budget(model, optimizer, batch, **options):
 
 
 class TracedPair(Pair):
-    """The same training twice, with the same random draws: `ours` by trace_step and `plain` by a plain loop."""
+    """The same training with the same draws: `ours` by trace_step and `plain` by a plain loop."""
 
     def __init__(self, model, batch, make_optimizer=adamw, memory_budget=None, tolerance=1e-3, **options):
         self.models = [model, copy.deepcopy(model)]
@@ -42,7 +42,7 @@ class TracedPair(Pair):
             ours, after = self.ours(batch), torch.rand(3, device=self.device)
         plain = self.plain(batch)
         torch.testing.assert_close(ours, plain, rtol=self.tolerance / 20, atol=1e-6)
-        assert self.ours.without_cuda_graph is None or torch.equal(after, torch.rand(3, device=self.device))
+        assert torch.equal(after, torch.rand(3, device=self.device))
         return ours
 
     def roles(self):

@@ -1,8 +1,11 @@
 """The analysis, and plans for a budget."""
 
+import copy
 import dataclasses
+import gc
 import itertools
 import re
+import weakref
 
 import pytest
 import torch
@@ -10,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
 from traced import SMALLEST, TracedPair, measured_peak, smallest_budget
-from training import adamw, build, mlp, points, squares, text
+from training import PlainStep, adamw, build, mlp, points, squares, text
 
 import stepbench
 from stepbench.graph import costs, offload, operators
@@ -74,6 +77,31 @@ def test_a_refusal_names_the_smallest_budget():
     assert graph.analysis.peak_bytes <= graph.analysis.budget_bytes < 1.01 * floor
 
 
+def test_a_second_try_within_the_handler_meets_the_smallest_budget(device):
+    model, batch = mlp(device, *(nn.Tanh() for _ in range(6))), points(0, device, 50_000)
+    try:
+        stepbench.trace_step(model, adamw(model), batch, loss_fn=squares, memory_budget=1)
+    except stepbench.BudgetError as error:
+        budget = error.smallest_bytes
+        graph = stepbench.trace_step(model, adamw(model), batch, loss_fn=squares, memory_budget=budget)
+    for _ in range(3):
+        graph(batch)
+    assert graph.analysis.peak_bytes <= budget
+    assert device.type == "cpu" or torch.cuda.max_memory_allocated() <= budget
+
+
+def test_the_state_that_a_checkpoint_replaces_is_freed():
+    model, batch = mlp("cpu"), points(0, "cpu")
+    optimizer = adamw(model)
+    PlainStep(model, optimizer, squares)(batch)
+    graph = stepbench.trace_step(model, optimizer, batch, loss_fn=squares)
+    old = weakref.ref(optimizer.state[model[0].weight]["exp_avg"])
+    optimizer.load_state_dict(copy.deepcopy(optimizer.state_dict()))
+    graph(batch)
+    gc.collect()
+    assert old() is None
+
+
 def test_what_is_cheap_is_recomputed_first(monkeypatch):
     def seconds(operands, op):
         return 1e-3 if op.func.overloadpacket in (torch.ops.aten.addmm, torch.ops.aten.mm) else 1e-5
@@ -116,7 +144,7 @@ def test_offloading_takes_the_place_of_recomputing(device, monkeypatch):
     if device.type == "cpu":  # a CPU has no host beside it, so pretend one
         monkeypatch.setattr(bandwidth, "host_bytes_per_s", lambda device: 1e12)
         monkeypatch.setattr(offload, "SMALLEST", 1000)
-    width, rows = (64, 512) if device.type == "cpu" else (4096, 4096)
+    width, rows = (64, 512) if device.type == "cpu" else (2048, 16384)
     torch.manual_seed(0)
     layers = (part for _ in range(8) for part in (nn.Linear(width, width), nn.ReLU(inplace=True)))
     model, batch = nn.Sequential(nn.Linear(6, width), *layers).to(device), points(0, device, rows)
@@ -125,7 +153,7 @@ def test_offloading_takes_the_place_of_recomputing(device, monkeypatch):
         return torch.optim.SGD(model.parameters(), lr=0.1)
 
     probe = TracedPair(model, batch, sgd, loss_fn=squares, max_grad_norm=10.0)
-    budget = int(probe.ours.analysis.peak_bytes - (2 if device.type == "cpu" else 0.1) * width * rows * 4)
+    budget = int(probe.ours.analysis.peak_bytes - (2 if device.type == "cpu" else 0.5) * width * rows * 4)
     del probe
     pair = TracedPair(model, batch, sgd, budget, loss_fn=squares, max_grad_norm=10.0)
     pair.train(points(seed, device, rows) for seed in range(4))
@@ -159,6 +187,18 @@ def test_the_check_of_a_rewrite_can_fail(spoil):
     assert not compute_the_same(program, program.with_ops(spoil(program.ops)))
 
 
+def read_then_write(net, x, old):
+    y = x + 1
+    before = (y + 2).sin()
+    return before + y.mul_(3).cos()
+
+
+def with_a_buffer(net, x, old):
+    y = (x + net.mean).sin()
+    net.mean.add_(x.detach().mean(0))
+    return y
+
+
 STEPS = {
     "linear": lambda net, x, old: net.layers[len(old) % 3](x),
     "norm": lambda net, x, old: net.norm(x),
@@ -166,9 +206,9 @@ STEPS = {
     "noise": lambda net, x, old: x + torch.randn_like(x),
     "gate": lambda net, x, old: x * old[len(old) // 2].sigmoid(),
     "in place": lambda net, x, old: (x + old[0]).relu_(),
-    "through a view": lambda net, x, old: (y := x + 1, y[:, ::2].mul_(2))[0],
-    "read, then write": lambda net, x, old: (y := x + 1, z := (y + 2).sin(), y.mul_(3))[1] + y.cos(),
-    "buffer": lambda net, x, old: (y := (x + net.mean).sin(), net.mean.add_(x.detach().mean(0)))[0],
+    "through a view": lambda net, x, old: (x + 1)[:, ::2].mul_(2)._base,
+    "read, then write": read_then_write,
+    "buffer": with_a_buffer,
     "halves": lambda net, x, old: torch.cat([half.tanh() for half in x.t().chunk(2)][::-1]).t(),
     "softmax": lambda net, x, old: x.softmax(1) * x.max(1, keepdim=True).values,
 }

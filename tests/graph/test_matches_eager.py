@@ -160,6 +160,15 @@ def test_torchs_own_checkpointing_with_dropout(device, reentrant):
     pair.train(points(seed, device) for seed in range(4))
 
 
+def test_a_mixture_of_experts():
+    torch.manual_seed(0)
+    config = transformers.MixtralConfig(
+        **SIZES, vocab_size=VOCABULARY, num_key_value_heads=1, num_local_experts=4
+    )
+    pair = TracedPair(transformers.MixtralForCausalLM(config), text(0, "cpu"), memory_budget=SMALLEST)
+    pair.train(text(seed, "cpu") for seed in range(3))
+
+
 def test_lora_and_transformers_checkpointing(device):
     peft = pytest.importorskip("peft")
     model = build("llama", device)

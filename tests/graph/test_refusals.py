@@ -40,6 +40,13 @@ def swallows(model, x):
         return loss
 
 
+def initialises(model, x):
+    if not hasattr(model, "last"):
+        model[0].bias.data.copy_(-model[0](x).detach().mean(0))
+        model.last = True
+    return squares(model, x)
+
+
 def seeds(model, x):
     torch.manual_seed(3)
     return nn.functional.dropout(model(x)).sum()
@@ -55,6 +62,9 @@ def seeds(model, x):
         (lambda m, x: m(x).sum() * (torch.rand([]) < 0.5).item(), "reads a random number"),
         (lambda m, x: m(x).sum() * x.numpy().sum(), "NumPy"),
         (lambda m, x: (m(x) * torch.rand(3, generator=torch.Generator())).sum(), "generator of its own"),
+        (lambda m, x: m(x).sum() * (m(x).data_ptr() % 2), "address"),
+        (lambda m, x: m(x).tensor_split((x[0, :1] > 9).long())[1].sum(), "test_refusals.py"),
+        (initialises, "the first one changes model.last"),
         (seeds, "seeded"),
         (counts, "changes model.calls"),
         (remembers, "keeps a new tensor"),
@@ -83,6 +93,12 @@ def test_a_gradient_with_other_strides_than_traced(monkeypatch):
     )[0]
     with pytest.raises(stepbench.UnsupportedError, match="other strides"):
         node.target(torch.ones(6, 10).t(), node.args[1])
+
+
+def test_weights_outside_the_optimizer_are_warned_of():
+    model = mlp("cpu")
+    with pytest.warns(UserWarning, match="such as 0.weight"):
+        trace(model, adamw(model[2]))
 
 
 def test_other_optimizers():

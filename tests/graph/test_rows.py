@@ -75,3 +75,19 @@ def test_graph_of_a_step_that_does_not_fit(launcher):
     assert row.graph.peak_bytes > 1e12
     assert (row.status, row.memory.peak_bytes, row.step_ms) == ("ok", None, None)
     assert "the step was not run" in row.warnings[-1]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model", ["gpt2", "bert-base"])
+def test_on_a_gpu_rows_are_replayed_within_their_predicted_peak(run, launcher, model):
+    options = {
+        "device": "cuda",
+        "batch": 8,
+        "seq": 512,
+        "memory_budget": "off,4.7GB" if model == "gpt2" else "off,3.7GB",
+    }
+    for row in graph(launcher, model, **options).rows:
+        assert row.observed["cuda_graphs"], row.observed
+        assert row.graph.peak_bytes == pytest.approx(row.memory.peak_bytes, rel=0.02)
+        assert row.memory.peak_bytes <= (row.graph.budget_bytes or row.memory.peak_bytes)
+    assert verdicts(run(model, compile="off,fx", **options)) == ["match"] * 3

@@ -213,6 +213,8 @@ class Graph(Record):
     """Each kind of tensor at that moment. They add up to the peak."""
     time_ms: float
     """The sum over the nodes."""
+    planning_s: float
+    """What tracing and fitting the budget took."""
     budget_bytes: int | None = None
     plain_peak_bytes: int
     """The peak without a budget."""

@@ -24,7 +24,7 @@ _AT_PEAK = {
 }
 
 
-def analyse(plan: Plan, costs: Costs, nodes: dict[Op | Value, fx.Node]) -> Graph:
+def analyse(plan: Plan, costs: Costs, nodes: dict[Op | Value, fx.Node], planning_s: float) -> Graph:
     program = plan.program
     costs.measure(program)
     live = plan.resident + timeline.live_bytes(program, costs.scratch)[1]
@@ -40,6 +40,7 @@ def analyse(plan: Plan, costs: Costs, nodes: dict[Op | Value, fx.Node]) -> Graph
         peak_at=peak_at,
         at_peak=at_peak,
         time_ms=_ms(sum(map(costs.seconds, program.ops))),
+        planning_s=round(planning_s, 3),
         budget_bytes=plan.budget,
         plain_peak_bytes=plan.resident + int(timeline.live_bytes(plan.plain, costs.scratch)[1].max()),
         recomputed_ms=_ms(sum(costs.seconds(op) for op in program.ops if op.role == "recompute")),

@@ -37,6 +37,10 @@ class Interception(TorchFunctionMode):
             return self._recorder.answer(func, args, {})
         if func in _PAST_THE_DISPATCHER:
             self._recorder.refuse("hands a tensor to NumPy or another library.")
+        if func is Tensor.data_ptr and isinstance(args[0], FakeTensor):
+            self._recorder.refuse(
+                "takes a tensor's address, as a bare Triton kernel does. Use a custom operator."
+            )
         if func == Tensor.data.__set__:  # type: ignore[attr-defined]
             with self._recorder.aside():
                 old, new = (self._recorder.value_of(tensor).storage for tensor in args)

@@ -4,15 +4,15 @@ A fake kernel may guess them wrongly where a tensor is not contiguous. The graph
 random draws would land on other entries than in eager, and a fused update would pair the wrong entries.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from stepbench.graph import operators
-from stepbench.graph.program import Op, signature
+from stepbench.graph.program import Op, Path, signature, tensors_by_path
+from stepbench.workloads.trees import map_tensors
 
 aten = torch.ops.aten
 
@@ -41,58 +41,69 @@ def laid_out_like(example: Tensor) -> tuple[Tensor, Tensor]:
     return flat.as_strided(example.shape, example.stride()), flat
 
 
+def blanks_like(tree: Any, device: torch.device) -> Any:
+    return map_tensors(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device), tree)
+
+
 class Layouts:
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._real: dict[object, list[tuple[torch.Size, tuple[int, ...]]] | None] = {}
+        self._real: dict[object, Any] = {}
         self.all_confirmed = True
 
-    def correct(self, op: Op, results: Sequence[Tensor]) -> None:
+    def correct(self, op: Op, results: dict[Path, Tensor]) -> None:
         """Restride the fake results in place."""
-        if not self._is_in_doubt(op, results):
+        if not _is_in_doubt(op, results.values()):
             return
+        found = self.real_result(op, results.values())
+        self.all_confirmed &= found is not None
+        for path, real in tensors_by_path(found).items():
+            fake: Any = results.get(path, real)
+            if (real.shape, span(real)) == (fake.shape, span(fake)) and real.stride() != fake.stride():
+                with fake.fake_mode:
+                    fake.as_strided_(real.shape, real.stride())
+
+    def real_result(self, op: Op, results: Collection[Tensor] = ()) -> Any:
+        """With meta tensors in it. None if the kernel cannot be asked."""
         if (key := signature(op)) not in self._real:
             self._real[key] = self._probe(op, results)
-        real = self._real[key]
-        if real is None or len(real) != len(results):
-            self.all_confirmed = False
-            return
-        for fake, (shape, stride) in zip(results, real, strict=True):
-            if shape == fake.shape and stride != fake.stride():
-                with fake.fake_mode:  # type: ignore[attr-defined]
-                    if span(fake) == span(torch.empty_strided(shape, stride, device="meta")):
-                        fake.as_strided_(shape, stride)
+        return self._real[key]
 
-    @staticmethod
-    def _is_in_doubt(op: Op, results: Sequence[Tensor]) -> bool:
-        func = op.func
-        if func.namespace != "aten" or func.is_view or func._schema.is_mutable:
-            return False
-        if func.overloadpacket in _ALWAYS_CONTIGUOUS:
-            return False
-        tensors = [*results, *(value.example for value in op.inputs)]
-        has_choice = any(one.is_floating_point() and len(strides(one)) > 1 for one in results)
-        return has_choice and not all(one.is_contiguous() for one in tensors)
-
-    def _probe(self, op: Op, results: Sequence[Tensor]) -> list[tuple[torch.Size, tuple[int, ...]]] | None:
+    def _probe(self, op: Op, results: Collection[Tensor]) -> Any:
         examples = [value.example for value in op.inputs]
         if sum(span(one) * one.itemsize for one in (*examples, *results)) > _MOST_BYTES[self._device.type]:
+            return None
+        # Attention's seeds are on the host, whatever their fakes say, and are read there unchecked.
+        if any(one.is_cuda and not one.dim() and not one.is_floating_point() for one in examples):
             return None
         generators = [operators.generator_of(one) for one in (torch.device("cpu"), self._device)]
         states = [generator.get_state() for generator in generators]
         try:
             args, kwargs = op.filled(list(map(_harmless, examples)))
             with torch.enable_grad():
-                real = tree_leaves(op.func(*args, **kwargs))
+                real = op.func(*args, **kwargs)
         except (RuntimeError, IndexError, ValueError):
             return None
         finally:
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(state)
-        return [(one.shape, one.stride()) for one in real if isinstance(one, Tensor)]
+        return blanks_like(real, torch.device("meta"))
 
 
-def _harmless(example: Tensor) -> Any:
+def is_plain(op: Op) -> bool:
+    """One of torch's own, whose results are all new."""
+    return bool(op.func.namespace == "aten" and not op.func.is_view and not op.func._schema.is_mutable)
+
+
+def _is_in_doubt(op: Op, results: Collection[Tensor]) -> bool:
+    if not is_plain(op) or op.func.overloadpacket in _ALWAYS_CONTIGUOUS:
+        return False
+    tensors = [*results, *(value.example for value in op.inputs)]
+    has_choice = any(one.is_floating_point() and len(strides(one)) > 1 for one in results)
+    return has_choice and not all(one.is_contiguous() for one in tensors)
+
+
+def _harmless(example: Tensor) -> Tensor:
     """Valid as an index, or as a probability."""
     tensor, flat = laid_out_like(example)
     flat.fill_(0.5 if example.is_floating_point() else 0)

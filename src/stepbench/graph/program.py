@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+Path = tuple[int, ...]  # of a tensor, within an operator's result
 Role = Literal["traced", "update", "recompute", "offload", "bookkeeping"]
 
 
@@ -35,7 +36,7 @@ class Op:
     arguments: tuple[Any, Any]  # args and kwargs, with operands in place of values
     inputs: tuple[Value, ...]
     outputs: tuple[Value, ...] = ()
-    paths: tuple[tuple[int, ...], ...] = ()  # of the outputs, within the result
+    paths: tuple[Path, ...] = ()  # of the outputs
     writes: tuple[int, ...] = ()  # positions among the inputs
     statistics: tuple[int, ...] = ()  # those of the writes that the outputs do not depend on
     phase: str = "forward"
@@ -165,6 +166,13 @@ def evaluate(ops: Sequence[Op], values: Sequence[Value], supply: Callable[[Value
         for value, path in zip(op.outputs, op.paths, strict=True):
             known[value] = functools.reduce(lambda part, index: part[index], path, result)
     return [get(value) for value in values]
+
+
+def tensors_by_path(result: Any, path: Path = ()) -> dict[Path, Tensor]:
+    if isinstance(result, list | tuple):
+        parts = (tensors_by_path(part, (*path, index)) for index, part in enumerate(result))
+        return {at: tensor for part in parts for at, tensor in part.items()}
+    return {path: result} if isinstance(result, Tensor) else {}
 
 
 def layout(tensor: Tensor) -> tuple[object, ...]:

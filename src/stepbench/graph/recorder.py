@@ -19,8 +19,8 @@ from stepbench.fast.crossings import written
 from stepbench.forecast.values import reader
 from stepbench.graph import canonical, operators
 from stepbench.graph.guards import Guard, Unknowable, read
-from stepbench.graph.layouts import Layouts
-from stepbench.graph.program import Input, Op, Program, Storage, Value, layout, make_op
+from stepbench.graph.layouts import Layouts, blanks_like, is_plain
+from stepbench.graph.program import Input, Op, Program, Storage, Value, layout, make_op, tensors_by_path
 
 aten = torch.ops.aten
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
@@ -33,14 +33,6 @@ class CarriedOver(UnsupportedError):
 
 def _memory(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
-
-
-def _tensors(result: Any, path: tuple[int, ...] = ()) -> Iterator[tuple[tuple[int, ...], Tensor]]:
-    if isinstance(result, Tensor):
-        yield path, result
-    elif isinstance(result, list | tuple):
-        for index, part in enumerate(result):
-            yield from _tensors(part, (*path, index))
 
 
 class Recorder(TorchDispatchMode):
@@ -57,6 +49,10 @@ class Recorder(TorchDispatchMode):
         self._storages: dict[int, Storage] = {}
         self._met: list[Tensor] = []  # held, so that their addresses stay theirs
         self._random_states: dict[torch.device, Tensor] = {}
+
+    def close(self) -> None:
+        """Or it would keep alive what the user replaces later, such as the optimizer's state."""
+        self._met.clear()
 
     def refuse(self, what: str, kind: type[UnsupportedError] = UnsupportedError) -> NoReturn:
         self.refusal = self.refusal or kind(f"the step cannot be traced: {reader()} {what}")
@@ -184,13 +180,13 @@ class Recorder(TorchDispatchMode):
         result = self._run(op)
         if before != [layout(value.example) for value in op.inputs]:
             self.refuse(f"resizes a tensor in place, with {func._opname}.")
-        found = list(_tensors(result))
-        if any(tensor.layout != torch.strided for _, tensor in found):
+        found = tensors_by_path(result)
+        if any(tensor.layout != torch.strided for tensor in found.values()):
             self.refuse("makes a sparse tensor, such as the gradient of an embedding with sparse=True.")
-        self.layouts.correct(op, [tensor for _, tensor in found])
+        self.layouts.correct(op, found)
         # A view that changes nothing, such as detach, needs no operator.
-        if targets or not found or any((_memory(t), *layout(t)) not in self._values for _, t in found):
-            op.paths, op.outputs = tuple(at for at, _ in found), tuple(self._note(t) for _, t in found)
+        if targets or not found or any((_memory(t), *layout(t)) not in self._values for t in found.values()):
+            op.paths, op.outputs = tuple(found), tuple(map(self._note, found.values()))
             op.phase = "forward" if torch._C._current_graph_task_id() == -1 else "backward"
             op.module = self._module()
             self.append(canonical.without_shape_operand(op))
@@ -211,6 +207,13 @@ class Recorder(TorchDispatchMode):
             self.refuse(f"calls {op.func._opname}, whose result's shape depends on the values.")
         except fake_tensor.UnsupportedOperatorException:
             self.refuse(f"calls {op.func.name()}, which has no fake implementation.")
+        except RuntimeError:
+            # Some fake kernels refuse what the real ones take, as that of grouped products does fp32.
+            devices = {value.example.device for value in op.inputs}
+            if not is_plain(op) or len(devices) != 1 or (real := self.layouts.real_result(op)) is None:
+                raise
+            with self._fake_mode:
+                return blanks_like(real, devices.pop())
 
     def _watch_random_state(self, device: torch.device) -> None:
         """The real generator moves on with each draw, so that setting it cannot pass unseen."""

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -32,6 +33,7 @@ class Runner:
         self, subject: Subject, batch: Any, budget: Budget, held: Callable[[], Iterable[Tensor]]
     ) -> None:
         """`held` gives the tensors beside the graph's inputs that count against a CPU's budget."""
+        start = time.perf_counter()
         self._subject, self._signature = subject, batches.signature(batch)
         self._batch = move(batch, subject.device)
         self._costs, self._traces = Costs(), 1
@@ -39,13 +41,15 @@ class Runner:
             self._adopt(trace(subject, self._batch))
             with self._plainly():
                 self.plan = make_plan(self._trace, self._costs, budget, held())
+        self.strays = self._trace.strays
         self.module, self._nodes = to_module(self.plan.program)
         self.replay = Replay(self.plan.program)
+        self._planning_s = time.perf_counter() - start
 
     @functools.cached_property
     def analysis(self) -> Graph:
         with self._on_device(), self._plainly():
-            return analyse(self.plan, self._costs, self._nodes)
+            return analyse(self.plan, self._costs, self._nodes, self._planning_s)
 
     def __call__(self, batch: Any, mark: Mark = no_mark, lend: bool = False) -> Any:
         """With `lend`, the results are good only until the next call."""

@@ -1,25 +1,33 @@
 """From a function that takes one training step to a program, leaving the user's objects as they were."""
 
 import contextlib
+import re
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses import fake_tensor
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import UnsupportedError, UsageError
 from stepbench.fast import batches
+from stepbench.fast.patching import replaced
 from stepbench.fast.snapshot import Snapshot, host_random_state
 from stepbench.fast.state import State
 from stepbench.forecast.owners import OUTSIDE, Owners
+from stepbench.forecast.values import reader
 from stepbench.graph import operators, update
 from stepbench.graph.guards import Guard, still_open
 from stepbench.graph.interception import Interception
 from stepbench.graph.program import Op, Program, make_op, without_dead_code
 from stepbench.graph.recorder import CarriedOver, Recorder
+from stepbench.graph.verify import compute_the_same
 from stepbench.workloads.trees import map_tensors, tensors_in
 
+_READS_MEMORY = re.compile("data is not allocated yet|Cannot access data pointer")
 _SCALER_FIELDS = ("_scale", "_growth_tracker", "_growth_factor", "_backoff_factor", "_growth_interval")
 
 
@@ -44,6 +52,7 @@ class Trace:
     returned: Any  # with the outputs' examples in it
     update: update.Update | None
     scalers: list[torch.amp.GradScaler]
+    strays: list[str]  # what would keep a gradient that the optimizer does not use
 
     def scaler_settings(self) -> list[object]:
         return [getattr(scaler, name) for scaler in self.scalers for name in _SCALER_FIELDS]
@@ -60,7 +69,7 @@ def trace(subject: Subject, batch: Any) -> Trace:
     try:
         found = _trace_once(subject, batch)
         if changed := state.change():
-            _require_no_memory(subject, batch, changed)
+            _require_no_memory(subject, batch, found, changed)
     except BaseException:
         snapshot.restore()
         raise
@@ -71,11 +80,11 @@ def trace(subject: Subject, batch: Any) -> Trace:
     return found
 
 
-def _require_no_memory(subject: Subject, batch: Any, changed: str) -> None:
+def _require_no_memory(subject: Subject, batch: Any, first: Trace, changed: str) -> None:
     """Python state that the step changes is harmless only if the next step does not build on it."""
     state = subject.state()
     try:
-        _trace_once(subject, batch)
+        second = _trace_once(subject, batch)
     except CarriedOver:
         raise UnsupportedError(
             f"the step cannot be traced: it keeps a new tensor for the next step, in {changed} or elsewhere. "
@@ -88,6 +97,11 @@ def _require_no_memory(subject: Subject, batch: Any, changed: str) -> None:
                     f"the step cannot be traced: each one changes {name}, and Python runs only in the trace. "
                     "Do that between the calls, or in a tensor."
                 )
+        if not compute_the_same(first.program, second.program):
+            raise UnsupportedError(
+                f"the step cannot be traced: the first one changes {changed}, and the next "
+                "runs other operators. Call the model once first."
+            )
     finally:
         state.restore()
 
@@ -108,9 +122,18 @@ def _trace_once(subject: Subject, batch: Any) -> Trace:
                 returned = subject.step(fake_batch)
             recorder.require_random_state()
             _require_whole_step(subject, interception, updater)
-    except Exception:
+            stepped = set(weights_of(optimizer)) if optimizer else set(recorder.leaves)
+            strays = [
+                names.get(w, "a tensor") for w in recorder.leaves if w.grad is not None and w not in stepped
+            ]
+    except Exception as error:
         if recorder.refusal:
             raise recorder.refusal from None
+        if _READS_MEMORY.search(str(error)):
+            line = reader(traceback.extract_tb(error.__traceback__))
+            raise UnsupportedError(
+                f"the step cannot be traced: {line} reads a tensor's memory itself."
+            ) from error
         raise
     finally:
         for leaf, gradient in recorder.leaves.items():
@@ -129,9 +152,11 @@ def _trace_once(subject: Subject, batch: Any) -> Trace:
         batches.signature(returned)
     except UnsupportedError as error:
         raise UnsupportedError(str(error).replace("the batch holds", "the step returns")) from None
+    recorder.close()
     program = without_dead_code(program)
     program.ops = _with_phases(program.ops)
-    return Trace(program, still_open(recorder.guards, program), returned, updater, list(interception.scalers))
+    guards = still_open(recorder.guards, program)
+    return Trace(program, guards, returned, updater, list(interception.scalers), strays)
 
 
 def _declare(batch: Any, recorder: Recorder) -> Any:
@@ -157,6 +182,7 @@ def _surroundings(recorder: Recorder) -> Iterator[None]:
             torch.enable_grad(),
             torch.autograd.set_multithreading_enabled(False),
             torch.compiler.set_stance("force_eager"),
+            replaced(fake_tensor.log, "disabled", True),  # it logs errors that are then dealt with
         ):
             yield
     finally:
@@ -168,7 +194,7 @@ def _require_whole_step(subject: Subject, seen: Interception, updater: update.Up
         return
     if not updater.steps:
         raise UsageError("step_fn never calls optimizer.step().")
-    left = [w.grad for group in subject.optimizer.param_groups for w in group["params"] if w.grad is not None]
+    left = any(weight.grad is not None for weight in weights_of(subject.optimizer))
     if not updater.weights:
         raise UsageError("none of the optimizer's weights has a gradient at its step. Call backward() first.")
     if left and not seen.cleared_first:

@@ -1,6 +1,7 @@
 """`stepbench.trace_step`: the caller's whole step as one graph, fitted to a memory budget."""
 
 import functools
+import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -9,7 +10,7 @@ from torch import Tensor, fx, nn
 
 from stepbench.axes import AXES
 from stepbench.axes.optimizer import weights_of
-from stepbench.core.errors import UsageError
+from stepbench.core.errors import BudgetError, UsageError
 from stepbench.core.results import Graph
 from stepbench.fast.passes import split_loss
 from stepbench.graph.codegen import readable
@@ -116,7 +117,17 @@ def trace_step(
         return tensors_in([batch, weights_of(optimizer), list(optimizer.state.values())])
 
     subject = Subject(step, model, optimizer, device, step_fn or loss_fn)
-    runner = Runner(subject, batch, None if budget == "off" else budget, held)
+    try:
+        runner = Runner(subject, batch, None if budget == "off" else budget, held)
+    except BudgetError as error:
+        # Its frames hold tensors, which would count against a second try within the caller's handler.
+        raise error.with_traceback(None) from None
+    if runner.strays:
+        warnings.warn(
+            f"the graph leaves no gradient on weights that the optimizer does not hold, such as "
+            f"{runner.strays[0]}. Freeze them, or add them to it.",
+            stacklevel=2,
+        )
     return TracedStep(runner, own_step=step_fn is not None)
 
 

@@ -1,0 +1,190 @@
+"""Time against memory: the plain step, checkpointing, our budgets, and torch.compile's.
+
+python benchmarks/budgets.py curves [CASE...] --out points.json   gpt2, bert and tinyllama on an H100, or cpu
+python benchmarks/budgets.py plot points.json picture.svg         needs matplotlib
+python benchmarks/budgets.py depth [--device cpu]                 seconds to trace and plan, by depth
+python benchmarks/budgets.py oom                                  on an H100, a step too large for eager
+"""
+
+import argparse
+import json
+import re
+import statistics
+import sys
+from pathlib import Path
+
+from common import Bench
+
+CASES = {
+    "gpt2": ("gpt2", {"batch": 8, "seq": 1024}),
+    "bert": ("bert-base", {"batch": 32, "seq": 512}),
+    "tinyllama": ("tinyllama", {"batch": 4, "seq": 2048, "precision": "bf16-true"}),
+    "cpu": ("mini-llama", {"batch": 8, "seq": 512, "device": "cpu", "set": {"num_hidden_layers": 12}}),
+}
+WAY_TO_CHECKPOINTING = (0.25, 0.5, 0.75, 1)
+COMPILE_SHARES = (1.0, 0.5, 0.2)
+TOO_LARGE = ("tinyllama", {"batch": 16, "seq": 2048, "precision": "bf16-mixed"}, "65GB")
+BRIEF = {"warmup": 2, "steps": 2}
+
+
+def measure(bench, model, flags, kind, value=None):
+    if kind == "budget":
+        row = bench.run_grid(model, "graph", **flags, memory_budget=value).rows[0]
+    elif kind == "torch.compile":
+        chosen = {"preset": model, "share": value, "layers": flags.get("set", {}).get("num_hidden_layers")}
+        function = f"{Path(__file__).with_name('partitioned.py')}:build"
+        row = bench.run_grid(function, **{**flags, "set": chosen}, compile="default", rounds=1).rows[0]
+    else:
+        row = bench.run_grid(model, **flags, checkpointing=kind == "checkpointing", rounds=1).rows[0]
+    print(model, kind, value, row.reason or row.step_ms, row.warnings, file=sys.stderr, flush=True)
+    return row
+
+
+def curve(bench, model, flags, rounds, shares):
+    """Each point has a process in every round."""
+    rows = {(kind, None): [measure(bench, model, flags, kind)] for kind in ("plain", "checkpointing")}
+    high, low = (found[0].memory.peak_bytes for found in rows.values())
+    budgets = [None, *(round(high - way * (high - low)) for way in WAY_TO_CHECKPOINTING)]
+    rows |= {("budget", one): [] for one in budgets} | {("torch.compile", one): [] for one in shares}
+    for done in range(rounds):
+        for key, found in rows.items():
+            if len(found) == done:
+                found.append(measure(bench, model, flags, *key))
+    return [point(*key, found) for key, found in rows.items()]
+
+
+def point(kind, value, rows):
+    if failed := [row for row in rows if not row.step_ms]:
+        return {"kind": kind, "value": value, "failed": failed[0].reason or failed[0].warnings[-1]}
+    times, graphs = [row.step_ms.median for row in rows], [row for row in rows if row.graph]
+    errors = [row.graph.peak_bytes / row.memory.peak_bytes - 1 for row in graphs]
+    return {
+        "kind": kind,
+        "value": value,
+        "ms": statistics.median(times),
+        "range_ms": [min(times), max(times)],
+        "peak": max(row.memory.peak_bytes for row in rows),
+        "error": max(errors, key=abs, default=None),
+        "planning_s": max((row.graph.planning_s for row in graphs), default=None),
+        "offloaded": max((row.graph.offloaded_bytes for row in graphs), default=None),
+    }
+
+
+def report(name, points):
+    print(
+        f"\n{name}\n\n| step | peak MB | predicted is off by | ms | range | planned in s |\n"
+        + "|---" * 6
+        + "|"
+    )
+    for one in points:
+        label = f"{one['kind']} {one['value'] or ''}"
+        if "failed" in one:
+            print(f"| {label} | {one['failed']} |")
+            continue
+        ours = one["error"] is not None
+        cells = [
+            label,
+            f"{one['peak'] / 1e6:.1f}",
+            f"{one['error']:+.2%}" if ours else "",
+            f"{one['ms']:.1f}",
+        ]
+        cells += ["{:.1f} to {:.1f}".format(*one["range_ms"]), f"{one['planning_s']:.1f}" if ours else ""]
+        print("| " + " | ".join(cells) + " |")
+    plain, checkpointing, unbudgeted, *budgeted = (one for one in points if one["kind"] != "torch.compile")
+    if any("failed" in one for one in (plain, checkpointing, unbudgeted, *budgeted)):
+        return False
+    halfway = budgeted[WAY_TO_CHECKPOINTING.index(0.5)]
+    share = (halfway["ms"] - unbudgeted["ms"]) / (checkpointing["ms"] - plain["ms"])
+    gain = checkpointing["ms"] / budgeted[-1]["ms"]
+    targets = {
+        "the predicted peak is within 2%": all(abs(one["error"]) <= 0.02 for one in (unbudgeted, *budgeted)),
+        "no peak exceeds its budget": all(one["peak"] <= one["value"] for one in budgeted),
+        f"halfway, it adds {share:.0%} of what checkpointing does (25%)": share <= 0.25,
+        f"at checkpointing's peak, it is {gain:.2f}× as fast": gain > 1,
+        "it is planned within 60 s": all(one["planning_s"] < 60 for one in budgeted),
+    }
+    for text, met in targets.items():
+        print(text + " MISSED" * (not met), flush=True)
+    return all(targets.values())
+
+
+def curves(args):
+    found, met = {}, True
+    with Bench() as bench:
+        for model, flags in map(CASES.__getitem__, args.names or list(CASES)[:3]):
+            name = f"{model} {flags['batch']}×{flags['seq']}"
+            found[name] = curve(bench, model, flags, args.rounds, () if args.no_compile else COMPILE_SHARES)
+            met &= report(name, found[name])
+            if args.out:
+                args.out.write_text(json.dumps(found, indent=1))
+    return met
+
+
+def plot(args):
+    import matplotlib.pyplot as plt
+
+    source, target = args.names
+    found = json.loads(Path(source).read_text())
+    plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "stepbench"})
+    figure, panels = plt.subplots(1, len(found), figsize=(2 + 4 * len(found), 4), squeeze=False)
+    styles = {
+        "plain": ("ks", "plain"),
+        "checkpointing": ("C3D", "checkpointing"),
+        "budget": ("C0o-", "--compile fx, by --memory-budget"),
+        "torch.compile": ("C1^--", "torch.compile, by activation_memory_budget"),
+    }
+    for panel, (name, points) in zip(panels[0], found.items(), strict=True):
+        for kind, (style, label) in styles.items():
+            own = [one for one in points if one["kind"] == kind and "failed" not in one]
+            peaks = [one["peak"] / 1e9 for one in own]
+            (line,) = panel.plot(peaks, [one["ms"] for one in own], style, label=label)
+            panel.vlines(peaks, *([one["range_ms"][end] for one in own] for end in (0, 1)), line.get_color())
+        panel.set(title=name, xlabel="peak GB", ylabel="step ms", xlim=0, ylim=0)
+    panels[0][0].legend(loc="lower left", frameon=False)
+    figure.tight_layout()
+    figure.savefig(target, metadata={"Date": None, "Creator": None})
+    return True
+
+
+def depth(args):
+    """tinyllama's layers, at its width on a GPU. The budget is a fifth of the way up from the smallest."""
+    model, flags = CASES["cpu" if args.device == "cpu" else "tinyllama"]
+    seconds = {}
+    with Bench() as bench:
+        for layers in (11, 22, 44):
+            flags = {**flags, **BRIEF, "set": {"num_hidden_layers": layers}}
+            plain, refused = bench.run_grid(model, "graph", **flags, memory_budget="off,1").rows
+            smallest = int(re.search(r"(\d+) bytes", refused.reason)[1])
+            budget = smallest + (plain.graph.peak_bytes - smallest) // 5
+            graph = bench.run_grid(model, "graph", **flags, memory_budget=budget).rows[0].graph
+            seconds[layers] = graph.planning_s
+            print(f"{layers} layers, {len(graph.nodes):,} nodes: {graph.planning_s:.1f} s", flush=True)
+    return seconds[22] < 60 and seconds[44] < 2.5 * seconds[22]
+
+
+def oom(args):
+    model, flags, budget = TOO_LARGE
+    with Bench() as bench:
+        eager, fitted = (
+            bench.run_grid(model, **flags, **BRIEF, rounds=1, **more).rows[0]
+            for more in ({}, {"compile": "fx", "memory_budget": budget})
+        )
+    print(f"eager: {eager.status}. With {budget}: {fitted.reason or fitted.step_ms}, {fitted.memory}")
+    return (eager.status, fitted.status, fitted.failed_check) == ("oom", "ok", False)
+
+
+def main():
+    parts = {part.__name__: part for part in (curves, plot, depth, oom)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("part", choices=parts)
+    parser.add_argument("names", nargs="*")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--device")
+    parser.add_argument("--no-compile", action="store_true")
+    parser.add_argument("--out", type=Path)
+    args = parser.parse_args()
+    return not parts[args.part](args)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
