@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import functools
 import gc
 import itertools
 import re
@@ -126,6 +127,21 @@ def test_gradients_are_freed_early_unless_they_are_clipped(clip):
     assert pair.ours.analysis.early_update == (clip is None)
     share = measured_peak(pair.ours, batch, model, pair.optimizers[0]) / weights
     assert 4 < share < 4.2 if clip else 3 < share < 3.2
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("classes", [500, 5003, 50257])  # CUDA has a kernel for each
+def test_the_loss_takes_two_copies_of_the_logits(device, classes, dtype):
+    def loss_fn(model, x):
+        return nn.functional.cross_entropy(model(x), x.argmax(1))
+
+    torch.manual_seed(0)
+    model, batch = nn.Linear(6, classes).to(device, dtype), points(0, device, 200).to(dtype)
+    fused = functools.partial(adamw, fused=True)  # in 16 bits, the loop rounds in other places
+    pair = TracedPair(model, batch, fused, SMALLEST, loss_fn=loss_fn)
+    pair.train([batch] * 2)
+    found = pair.ours.analysis
+    assert found.plain_peak_bytes - found.peak_bytes == pytest.approx(200 * classes * dtype.itemsize, rel=0.1)
 
 
 def test_a_step_too_large_to_run_can_be_traced():

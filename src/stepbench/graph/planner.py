@@ -1,4 +1,4 @@
-"""Fitting a program to a memory budget at the least time: early updates, offloading and recomputation."""
+"""Fitting a program to a memory budget at the least time: the free means first, then recomputation."""
 
 import bisect
 import functools
@@ -13,6 +13,7 @@ from stepbench.graph.offload import offload, plan_trips
 from stepbench.graph.options import Option, Options
 from stepbench.graph.program import Program
 from stepbench.graph.recompute import Units, recompute
+from stepbench.graph.reuse import reuse_memory
 from stepbench.graph.scheduling import update_early
 from stepbench.graph.solver import Solver
 from stepbench.graph.timeline import Bytes
@@ -25,11 +26,12 @@ class Planner:
     """All bytes are those beyond the program's inputs."""
 
     def __init__(self, program: Program, costs: Costs, offload_bytes_per_s: float | None) -> None:
-        self._program, self._costs, self._rate = program, costs, offload_bytes_per_s
-        self._units = Units(program)
+        self._traced, self._costs, self._rate = program, costs, offload_bytes_per_s
+        self._program = reuse_memory(program)
+        self._units = Units(self._program)
         self._options = Options(self._units, costs)
         self._leanest = self._options.leanest()
-        self._base = self._live(update_early(program))
+        self._base = self._live(update_early(self._program))
 
     @functools.cached_property
     def _floor(self) -> tuple[list[Option], Bytes]:
@@ -49,7 +51,7 @@ class Planner:
         program = (
             late if self._live(late).max() <= limit else self._with_fewest_trips(update_early(late), limit)
         )
-        if not compute_the_same(self._program, program) or self._live(program).max() > limit:
+        if not compute_the_same(self._traced, program) or self._live(program).max() > limit:
             raise StepbenchError("the graph that was fitted to the budget failed its check. This is our bug.")
         return program
 

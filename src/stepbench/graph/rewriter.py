@@ -21,7 +21,7 @@ class Rewriter:
 
     def keep(self, op: Op) -> None:
         """In its own place, reading the copies."""
-        if any(value.storage in self._storages for value in op.inputs):
+        if any(map(self.is_replaced, op.inputs)):
             op = self._redirected(op, op, op.role)
         self.add(op)
 
@@ -39,6 +39,9 @@ class Rewriter:
 
     def replace(self, original: Value, copy: Value) -> None:
         self._storages[original.storage], self._values[original] = copy.storage, copy
+
+    def is_replaced(self, value: Value) -> bool:
+        return value.storage in self._storages
 
     def _redirected(self, op: Op, at: Op, role_of_views: Role, **fields: Any) -> Op:
         inputs = tuple(self._current(value, at, role_of_views) for value in op.inputs)

@@ -8,7 +8,7 @@ from collections.abc import Hashable
 
 import torch
 
-from stepbench.graph import operators
+from stepbench.graph import operators, reuse
 from stepbench.graph.program import Op, Program, Storage, Value, layout
 
 
@@ -63,6 +63,9 @@ class _Meaning:
         elif op.func is operators.finish_copy:
             if self._in_flight.pop(args[0].storage) == contents[args[1].storage]:
                 contents[args[0].storage] = contents[args[1].storage]
+        elif op.func is reuse.OVERWRITING and op.origins:
+            self._compute(op.origins[0].changed(inputs=op.inputs))
+            contents[op.written[0]] = contents[op.origins[0].made[0]]
         elif not op.is_view:
             self._compute(op)
         if self._defined.issuperset(op.inputs):
