@@ -144,6 +144,15 @@ def test_the_loss_takes_two_copies_of_the_logits(device, classes, dtype):
     assert found.plain_peak_bytes - found.peak_bytes == pytest.approx(200 * classes * dtype.itemsize, rel=0.1)
 
 
+def test_a_workspace_that_the_fake_kernel_leaves_out_is_counted():
+    model, batch = nn.LSTM(16, 32, 2), torch.randn(64, 16, 16)
+    options = {"loss_fn": lambda model, x: model(x)[0].square().mean()}
+    pair = TracedPair(model, batch, memory_budget=SMALLEST, **options).train([batch] * 2)
+    peak = measured_peak(pair.ours, batch, model, pair.optimizers[0])
+    assert 0.98 * peak < pair.ours.analysis.peak_bytes
+    assert peak <= pair.ours.analysis.budget_bytes
+
+
 def test_a_step_too_large_to_run_can_be_traced():
     def loss_fn(model, x):
         return (model(x).sum(1)[:, None] * x.sum(1)).square().mean()  # 4 TB

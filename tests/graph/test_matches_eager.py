@@ -7,7 +7,7 @@ import torch
 import transformers
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from traced import SMALLEST, TracedPair
+from traced import SMALLEST, TracedPair, smallest_budget
 from training import SIZES, VOCABULARY, adamw, build, mlp, points, squares, text
 
 import stepbench
@@ -169,6 +169,49 @@ def test_a_mixture_of_experts():
     pair.train(text(seed, "cpu") for seed in range(3))
 
 
+def test_the_users_own_scaler_is_left_ready(device):
+    scalers = {}
+
+    def train_step(model, optimizer, x):
+        loss = squares(model, x)
+        scalers[model].scale(loss).backward()
+        scalers[model].step(optimizer)
+        scalers[model].update()
+        optimizer.zero_grad()
+        return loss
+
+    model, batch = mlp(device), points(0, device)
+    optimizer, scalers[model] = (
+        adamw(model),
+        torch.amp.GradScaler(device.type, growth_interval=1, init_scale=1.0),
+    )
+    budget = smallest_budget(model, optimizer, batch, step_fn=train_step)
+    graph = stepbench.trace_step(model, optimizer, batch, step_fn=train_step, memory_budget=budget)
+    losses = [
+        train_step(model, optimizer, batch),
+        graph(batch),
+        train_step(model, optimizer, batch),
+        graph(batch),
+    ]
+    assert losses == sorted(losses, reverse=True)
+    assert scalers[model].get_scale() == 16
+
+
+def test_what_the_step_writes_into_its_batch_comes_back(device):
+    def loss_fn(model, batch):
+        output = torch.distributions.Normal(model(batch[0]), 1.0).mean + batch[1]
+        batch[1].copy_(output.detach())
+        return output.square().mean()
+
+    model, x, state = mlp(device), points(0, device), torch.zeros(5, 3, device=device)
+    graph = stepbench.trace_step(model, adamw(model, lr=0.0), (x, state), loss_fn=loss_fn)
+    for _ in range(3):
+        graph((x, state))
+    torch.testing.assert_close(state, 3 * model(x))
+    with pytest.raises(stepbench.UsageError, match="shares its memory"):
+        graph((x, x[:, :3]))
+
+
 def test_lora_and_transformers_checkpointing(device):
     peft = pytest.importorskip("peft")
     model = build("llama", device)
@@ -245,3 +288,22 @@ def test_replays_follow_the_batch_the_rate_and_the_generator(gpu, budget):
     assert "beta1_0 has changed" in pair.ours.without_cuda_graph
     pair.train(points(seed, gpu, 4096) for seed in range(3))
     assert pair.ours.without_cuda_graph is None
+
+
+def test_an_lstm_is_the_same_in_every_trace():
+    """Its fake kernel gives two biases one gradient tensor, and its backward an empty workspace."""
+
+    def step_fn(model, optimizer, x):
+        optimizer.zero_grad()
+        loss = model(x)[0].sum()
+        loss.backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.5)
+        optimizer.step()
+        return loss
+
+    def sgd(model):
+        return torch.optim.SGD(model.parameters(), 0.1)
+
+    batch = torch.randn(5, 3, 4)
+    pairs = [TracedPair(nn.LSTM(4, 6), batch, sgd, step_fn=step_fn).train([batch] * 3) for _ in range(2)]
+    assert pairs[0].ours.code == pairs[1].ours.code

@@ -64,7 +64,7 @@ def seeds(model, x):
         (lambda m, x: (m(x) * torch.rand(3, generator=torch.Generator())).sum(), "generator of its own"),
         (lambda m, x: m(x).sum() * (m(x).data_ptr() % 2), "address"),
         (lambda m, x: m(x).tensor_split((x[0, :1] > 9).long())[1].sum(), "test_refusals.py"),
-        (initialises, "the first one changes model.last"),
+        (initialises, "the first step changes model.last"),
         (seeds, "seeded"),
         (counts, "changes model.calls"),
         (remembers, "keeps a new tensor"),
@@ -207,3 +207,33 @@ def test_a_tensor_that_is_replaced_after_the_trace_is_followed():
     pair(BATCH)
     weighting["of_outputs"].mul_(2)
     pair.train([BATCH])
+
+
+def own_step(model, optimizer, x):
+    (squares(model, x) * optimizer.param_groups[0]["share"]).backward()
+    optimizer.step()
+    optimizer.zero_grad()
+
+
+def test_a_groups_value_or_a_global_hook_that_changes():
+    model = mlp("cpu")
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "share": 1.0}])
+    graph = trace(model, optimizer, step_fn=own_step)
+    hook = nn.modules.module.register_module_forward_hook(lambda module, args, output: output * 0.9)
+    with hook, pytest.raises(stepbench.UsageError, match="a hook of all modules"):
+        graph(BATCH)
+    graph(BATCH)
+    optimizer.param_groups[0]["share"] = 3.0
+    with pytest.raises(stepbench.UsageError, match="the optimizer's set-up"):
+        graph(BATCH)
+
+
+def test_old_gradients_are_dropped_unless_the_step_would_add_to_them():
+    model = mlp("cpu")
+    optimizer = torch.optim.SGD([{"params": model.parameters(), "share": 1.0}])
+    squares(model, BATCH).backward()
+    with pytest.raises(stepbench.UsageError, match="would add to"):
+        trace(model, optimizer, step_fn=own_step)(BATCH)
+    assert model[0].weight.grad is not None
+    trace(model, optimizer)(BATCH)
+    assert model[0].weight.grad is None

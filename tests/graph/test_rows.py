@@ -64,9 +64,8 @@ def test_graph_saves_the_analysis_and_the_code(launcher, tmp_path):
         assert ("recomputed_" in code) == (row is fitted)
     assert fitted.graph.plain_peak_bytes == plain.graph.peak_bytes > 12e6 >= fitted.memory.peak_bytes
     shown = rendered(results)
-    assert (
-        "costliest activations" in shown and "transformer.h.*.mlp" in shown and "operators run again" in shown
-    )
+    for text in ("costliest activations", "transformer.h.*.mlp", "operators run again"):
+        assert text in " ".join(shown.split())
     assert max(map(len, shown.splitlines())) <= 80
 
 

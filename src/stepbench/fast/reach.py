@@ -59,14 +59,14 @@ class Reach:
         self.tensors: dict[Tensor, str] = {}
         self.buffers: list[Tensor] = []
         self.irreversible: str | None = None  # something that cannot be put back once it is used
-        self._names = set(_CALLED_UNNAMED)
+        self.names = set(_CALLED_UNNAMED)  # that occur in the user's code
         self._seen: dict[tuple[int, bool], tuple[object, int]] = {}  # held, so that their ids stay theirs
         self._by_name: list[_Object] = []
         for label, root in roots.items():
             self._visit(root, label, 0, whole=True)
-        while waiting := [one for one in self._by_name if len(one.tried) < len(self._names)]:
+        while waiting := [one for one in self._by_name if len(one.tried) < len(self.names)]:
             for one in waiting:
-                names, one.tried = sorted(self._names - one.tried), set(self._names)
+                names, one.tried = sorted(self.names - one.tried), set(self.names)
                 self._visit_named(one, names)
 
     def _watch(self, place: Place, depth: int, whole: bool) -> None:
@@ -126,7 +126,7 @@ class Reach:
         if _is_library(function.__globals__.get("__name__")):
             return
         code, variables = function.__code__, function.__globals__
-        self._names |= _names(code, everything=True)
+        self.names |= _names(code, everything=True)
         self._watch(places.in_entries("", variables, sorted(_names(code) & variables.keys())), depth, False)
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             self._watch(places.in_cell(name, cell), depth, whole=False)

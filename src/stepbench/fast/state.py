@@ -20,8 +20,8 @@ _OF_EVERY_TENSOR: tuple[Callable[[Tensor], object], ...] = (
 class State:
     def __init__(self, device: torch.device, **roots: object) -> None:
         reach = Reach(**roots)
-        self._places, self._labels = reach.places, reach.tensors
-        self.buffers, self.irreversible = reach.buffers, reach.irreversible
+        self._places, self.labels = reach.places, reach.tensors
+        self.buffers, self.irreversible, self.names = reach.buffers, reach.irreversible, reach.names
         self.tensors = [
             one for one in reach.tensors if one.layout == torch.strided and not one.is_inference()
         ]
@@ -44,7 +44,7 @@ class State:
             return next(filter(None, (place.change() for place in self._places)), None)
         for read, tensors, before in self._readings:
             if (now := list(map(read, tensors))) != before:
-                return self._labels[next(itertools.compress(tensors, map(operator.ne, before, now)))]
+                return self.labels[next(itertools.compress(tensors, map(operator.ne, before, now)))]
         return None
 
     def changes(self) -> Iterator[tuple[str, object]]:

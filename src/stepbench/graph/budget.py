@@ -86,6 +86,7 @@ def _resident_bytes(trace: Trace, held: Iterable[Tensor]) -> int:
     gc.collect()
     if program.device.type == "cuda":
         torch.cuda.current_blas_handle()  # takes its workspace
-        return torch.cuda.memory_allocated(program.device) + coming
+        old = [w.grad for w in (trace.update.weights if trace.update else ()) if w.grad is not None]
+        return torch.cuda.memory_allocated(program.device) + coming - storage_bytes(old, program.device)
     given = (one.fetch() for one in program.inputs if one.kind != "optimizer_state")
     return storage_bytes([*held, *(one for one in given if isinstance(one, Tensor))], program.device) + coming

@@ -13,7 +13,17 @@ from torch import Tensor
 
 from stepbench.fast.snapshot import Snapshot
 from stepbench.graph.layouts import laid_out_like
-from stepbench.graph.program import Op, Program, Storage, Value, ancestry, evaluate, signature
+from stepbench.graph.program import (
+    Op,
+    Program,
+    Storage,
+    Value,
+    allocated_bytes,
+    ancestry,
+    evaluate,
+    signature,
+    tensors_by_path,
+)
 from stepbench.meters import memory, trace
 from stepbench.meters.clock import Mark
 
@@ -30,6 +40,7 @@ Call = Callable[[], Any]
 class Cost:
     seconds: float | None  # None: it cannot run alone
     scratch: int = 0
+    sizes: tuple[int, ...] = ()  # of its real results. A recurrent layer's fake workspace is empty
 
 
 _FREE = Cost(0.0)
@@ -62,7 +73,11 @@ class Costs:
             with _leaving_no_trace(program.device):
                 costs = measure(list(first.values()), _Operands(program))
             self._by_signature.update(zip(first, costs, strict=True))
-        self._by_op.update({_original(op): self._by_signature[key] for op, key in keys.items()})
+        for op, key in keys.items():
+            cost = self._by_op[_original(op)] = self._by_signature[key]
+            for storage in op.made:
+                results = zip(op.outputs, cost.sizes, strict=False)
+                storage.size = max(storage.size, sum(size for one, size in results if one.storage is storage))
 
 
 def _original(op: Op) -> Op:
@@ -125,14 +140,16 @@ class _Operands:
 
 def _on_cpu(ops: list[Op], operands: _Operands) -> list[Cost]:
     times = [_or_none(_cpu_seconds, operands, op) for op in ops]
+    sizes: dict[int, tuple[int, ...]] = {}
 
     def run_each(mark: Mark) -> None:
         for number, op in enumerate(ops):
             if times[number] is not None and (call := _or_none(_Operands.call, operands, op)):
                 mark(f"before {number}")
-                call()
+                result = call()
                 mark(str(number))
-                del call
+                sizes[number] = _sizes(op, result, operands.device)
+                del call, result
 
     events = trace.trace_step(run_each, cpu_memory=True, gpu_kernels=False, lead_in=False).allocations
     scratch, since = {}, list[int]()
@@ -141,10 +158,9 @@ def _on_cpu(ops: list[Op], operands: _Operands) -> list[Cost]:
             since.append(event)
             continue
         if event.isdigit():
-            most = max(itertools.accumulate(since, initial=0))
-            scratch[int(event)] = max(0, most - _made_bytes(ops[int(event)]))
+            scratch[int(event)] = max(itertools.accumulate(since, initial=0)) - max(0, sum(since))
         since = []
-    return [Cost(seconds, scratch.get(number, 0)) for number, seconds in enumerate(times)]
+    return [Cost(seconds, scratch.get(at, 0), sizes.get(at, ())) for at, seconds in enumerate(times)]
 
 
 def _cpu_seconds(operands: _Operands, op: Op) -> float:
@@ -172,6 +188,7 @@ def _gpu_cost(operands: _Operands, op: Op) -> Cost:
     allocator = memory.CudaMemory(operands.device)
     result = call()
     _, peak, with_result = allocator.read()
+    sizes = _sizes(op, result, operands.device)
     del result
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
     torch.cuda._sleep(_QUEUEING_CYCLES)
@@ -180,11 +197,14 @@ def _gpu_cost(operands: _Operands, op: Op) -> Cost:
         call()
     end.record()
     end.synchronize()
-    return Cost(start.elapsed_time(end) / 1000 / _GPU_RUNS, peak - with_result)
+    return Cost(start.elapsed_time(end) / 1000 / _GPU_RUNS, peak - with_result, sizes)
 
 
-def _made_bytes(op: Op) -> int:
-    return sum(storage.size for storage in op.made)
+def _sizes(op: Op, result: Any, device: torch.device) -> tuple[int, ...]:
+    """Memory that results share counts for one of them. Fakes may share what the real ones do not."""
+    real = tensors_by_path(result)
+    owners = {real[path].untyped_storage()._cdata: path for path in op.paths if path in real}.values()
+    return tuple(allocated_bytes(real[path], device) if path in owners else 0 for path in op.paths)
 
 
 def _or_none(measure: Callable[[_Operands, Op], Any], operands: _Operands, op: Op) -> Any:

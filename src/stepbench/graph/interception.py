@@ -1,6 +1,7 @@
 """What a step does that the dispatcher does not see, caught for as long as it is traced."""
 
 import contextlib
+import copy
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -28,7 +29,7 @@ class Interception(TorchFunctionMode):
         self._recorder = recorder
         self.backwards = 0
         self.cleared_first = False  # the gradients, before the first backward pass
-        self.scalers: dict[torch.amp.GradScaler, None] = {}
+        self.scalers: dict[torch.amp.GradScaler, dict[int, Any]] = {}  # with their own notes on optimizers
 
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -101,6 +102,7 @@ class Interception(TorchFunctionMode):
             "_foreach_supported_types",
             [*_foreach_utils._foreach_supported_types, FakeTensor],
         )
+        yield torch.distributions.Distribution, "_validate_args", False  # it reads values
         yield torch.amp.GradScaler, "scale", self._scaling(torch.amp.GradScaler.scale)
         yield torch.optim.lr_scheduler.LRScheduler, "step", self._refuse_scheduler
 
@@ -117,7 +119,10 @@ class Interception(TorchFunctionMode):
     def _scaling(self, scale: Any) -> Any:
         def stand_in(scaler: torch.amp.GradScaler, outputs: Any) -> Any:
             if scaler.is_enabled():
-                self.scalers[scaler] = None
+                if scaler not in self.scalers:
+                    self.scalers[scaler] = notes = scaler._per_optimizer_states
+                    scaler._per_optimizer_states = copy.copy(notes)
+                    scaler._per_optimizer_states.clear()
                 if scaler._scale is None:  # it must outlive the trace
                     with self._recorder.aside():
                         scaler._lazy_init_scale_growth_tracker(self._recorder.program.device)

@@ -13,7 +13,7 @@ import torch
 from stepbench.graph import operators, timeline
 from stepbench.graph.costs import Costs
 from stepbench.graph.layouts import dense_strides, strides
-from stepbench.graph.program import Input, Op, Program, Storage, Value, before, make_op
+from stepbench.graph.program import Input, Op, Program, Storage, Value, allocated_bytes, before, make_op
 from stepbench.graph.rewriter import Rewriter
 
 SMALLEST = 2**20  # a smaller copy's launch takes longer than its transfer
@@ -55,16 +55,21 @@ def _idle_at(program: Program, peak: int) -> Iterator[tuple[Value, int, int, int
         if storage.size < SMALLEST or not (earlier and later) or storage in returned:
             continue
         value = next(one for one in ops[earlier[0]].outputs if one.storage is storage)
-        if ops[earlier[0]].phase == "forward" and _is_dense(value.example):
+        if ops[earlier[0]].phase == "forward" and _is_dense(value, program.device):
             complete = max(at for at in earlier if at == earlier[0] or storage in ops[at].written)
             found.append((value, complete + 1, earlier[-1], later[0]))
     return iter(sorted(found, key=lambda entry: entry[1]))
 
 
-def _is_dense(tensor: torch.Tensor) -> bool:
+def _is_dense(value: Value, device: torch.device) -> bool:
     """Then a copy of the tensor is a copy of its memory."""
+    tensor = value.example
     whole = tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
-    return whole and strides(tensor) == dense_strides(tensor)
+    return (
+        whole
+        and value.storage.size == allocated_bytes(tensor, device)
+        and strides(tensor) == dense_strides(tensor)
+    )
 
 
 def offload(program: Program, trips: list[Trip]) -> Program:

@@ -10,13 +10,15 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+_GPU_GRANULE = 512
+
 Path = tuple[int, ...]  # of a tensor, within an operator's result
 Role = Literal["traced", "update", "recompute", "offload", "bookkeeping"]
 
 
-@dataclass(eq=False, frozen=True, slots=True)
+@dataclass(eq=False, slots=True)
 class Storage:
-    size: int  # the bytes that it takes on the step's device
+    size: int  # the bytes that it takes on the step's device. Measuring its maker may correct that
 
 
 @dataclass(eq=False, frozen=True, slots=True)
@@ -166,6 +168,12 @@ def evaluate(ops: Sequence[Op], values: Sequence[Value], supply: Callable[[Value
         for value, path in zip(op.outputs, op.paths, strict=True):
             known[value] = functools.reduce(lambda part, index: part[index], path, result)
     return [get(value) for value in values]
+
+
+def allocated_bytes(tensor: Tensor, device: torch.device) -> int:
+    size = tensor.untyped_storage().nbytes() if tensor.device == device else 0
+    granule = _GPU_GRANULE if device.type == "cuda" else 1
+    return -(-size // granule) * granule
 
 
 def tensors_by_path(result: Any, path: Path = ()) -> dict[Path, Tensor]:

@@ -20,11 +20,20 @@ from stepbench.forecast.values import reader
 from stepbench.graph import canonical, operators
 from stepbench.graph.guards import Guard, Unknowable, read
 from stepbench.graph.layouts import Layouts, blanks_like, is_plain
-from stepbench.graph.program import Input, Op, Program, Storage, Value, layout, make_op, tensors_by_path
+from stepbench.graph.program import (
+    Input,
+    Op,
+    Program,
+    Storage,
+    Value,
+    allocated_bytes,
+    layout,
+    make_op,
+    tensors_by_path,
+)
 
 aten = torch.ops.aten
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
-_GPU_GRANULE = 512
 
 
 class CarriedOver(UnsupportedError):
@@ -112,9 +121,7 @@ class Recorder(TorchDispatchMode):
             example = fake.detach()  # holding `fake` itself would make autograd copy each gradient
         memory, device = _memory(example), self.program.device
         if memory not in self._storages:
-            size = example.untyped_storage().nbytes() if example.device == device else 0
-            granule = _GPU_GRANULE if device.type == "cuda" else 1
-            self._storages[memory] = Storage(-(-size // granule) * granule)
+            self._storages[memory] = Storage(allocated_bytes(example, device))
         self._met.append(example)
         value = self._values[memory, *layout(example)] = Value(example, self._storages[memory])
         return value
@@ -200,6 +207,8 @@ class Recorder(TorchDispatchMode):
 
     def _run(self, op: Op) -> Any:
         args, kwargs = op.filled([value.example for value in op.inputs])
+        # The cache forgets that two fake results are one tensor, so a second trace would differ.
+        self._fake_mode.cache_enabled = len(op.func._schema.returns) < 2
         try:
             with self._fake_mode:
                 return op.func(*args, **kwargs)

@@ -55,7 +55,7 @@ class Replay:
         def run() -> Sequence[Tensor]:
             # Some kernels keep less for the backward pass when gradients are off.
             with operators.marking(mark), torch.enable_grad():
-                return module(*(one.detach() if isinstance(one, Tensor) else one for one in inputs))  # type: ignore[no-any-return]
+                return module.forward(*(one.detach() if isinstance(one, Tensor) else one for one in inputs))  # type: ignore[no-any-return]
 
         if not self._never:
             self._follow([module.forward, *(x.data_ptr() if isinstance(x, Tensor) else x for x in inputs)])

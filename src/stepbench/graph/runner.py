@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import keystr, tree_flatten_with_path
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import UsageError
 from stepbench.core.results import Graph
 from stepbench.fast import batches
@@ -19,13 +19,18 @@ from stepbench.graph.analysis import analyse
 from stepbench.graph.budget import Budget, make_plan
 from stepbench.graph.codegen import to_module
 from stepbench.graph.costs import Costs
+from stepbench.graph.feeding import Feed
 from stepbench.graph.replay import Replay
 from stepbench.graph.tracing import Subject, Trace, trace
 from stepbench.graph.verify import compute_the_same
 from stepbench.meters.clock import Mark, no_mark
-from stepbench.workloads.trees import map_tensors, move, tensors_in
+from stepbench.workloads.trees import map_tensors
 
 _MANY_TRACES = 4
+_GLOBAL_HOOKS = [
+    getattr(torch.nn.modules.module, f"_global_{kind}_hooks")
+    for kind in ("forward_pre", "forward", "backward_pre", "backward")
+]
 
 
 class Runner:
@@ -34,13 +39,13 @@ class Runner:
     ) -> None:
         """`held` gives the tensors beside the graph's inputs that count against a CPU's budget."""
         start = time.perf_counter()
-        self._subject, self._signature = subject, batches.signature(batch)
-        self._batch = move(batch, subject.device)
+        self._subject, self._feed = subject, Feed(batch, subject.device)
         self._costs, self._traces = Costs(), 1
         with self._on_device():
-            self._adopt(trace(subject, self._batch))
+            self._adopt(trace(subject, self._feed.batch))
             with self._plainly():
                 self.plan = make_plan(self._trace, self._costs, budget, held())
+        self._feed.follow(self._trace.program)
         self.strays = self._trace.strays
         self.module, self._nodes = to_module(self.plan.program)
         self.replay = Replay(self.plan.program)
@@ -54,14 +59,16 @@ class Runner:
     def __call__(self, batch: Any, mark: Mark = no_mark, lend: bool = False) -> Any:
         """With `lend`, the results are good only until the next call."""
         with self._on_device():
-            self._load(batch)
             self._require_same_step()
             with self._plainly():
+                theirs = self._feed.load(batch)
                 for guard in self._trace.guards:
                     guard.require_same()
+                self._drop_old_gradients()
                 given = self._trace.program.inputs
                 inputs = [one.fetch() for one in (*given, *self.plan.program.inputs[len(given) :])]
                 results = self.replay(self.module, inputs, mark)
+                self._feed.give_back(theirs)
         if optimizer := self._subject.optimizer:
             optimizer._opt_called = True  # type: ignore[attr-defined]  # or a scheduler warns of the order
         shared = self.replay.is_captured or self._returns_inputs
@@ -85,26 +92,31 @@ class Runner:
         with torch.autocast(self._subject.device.type, enabled=False), torch.no_grad():
             yield
 
-    def _load(self, batch: Any) -> None:
-        if type(batch) is type(self._batch) is dict and batch.keys() == self._batch.keys():
-            batch = {key: batch[key] for key in self._batch}
-        if batches.signature(batch) != self._signature:
+    def _drop_old_gradients(self) -> None:
+        """A plain step may have left some, which would take memory beside the graph's own."""
+        optimizer = self._subject.optimizer
+        holders = [
+            weight for weight in (weights_of(optimizer) if optimizer else ()) if weight.grad is not None
+        ]
+        if not self._trace.clears_first and any(w.grad is not None and w.grad.any() for w in holders):
             raise UsageError(
-                f"this batch breaks the trace: {_difference(self._batch, batch)}. A graph has fixed shapes, "
-                "so pad the batch or trace the step again."
+                "the weights have gradients, which step_fn would add to, and a graph starts from none. "
+                "Call optimizer.zero_grad() first."
             )
-        for static, given in zip(tensors_in(self._batch), tensors_in(batch), strict=True):
-            batches.load(static, given)
+        for weight in holders:
+            weight.grad = None
 
     def _adopt(self, found: Trace) -> None:
         self._trace = found
-        self._state, self._settings = self._subject.state(), self._read_settings()
+        self._state = self._subject.state()
+        self._settings = self._read_settings()
 
     def _read_settings(self) -> dict[str, object]:
         kind, optimizer = self._subject.device.type, self._subject.optimizer
         scaling = self._trace.scaler_settings()
         return {
-            "the optimizer's set-up": optimizer and update.structure(optimizer),
+            "the optimizer's set-up": optimizer and update.structure(optimizer, self._state.names),
+            "a hook of all modules": [list(table) for table in _GLOBAL_HOOKS],
             "the loss scaler": [id(one) if isinstance(one, Tensor) else one for one in scaling],
             "a switch of torch.backends": batches.backend_switches(),
             "the autocast around the call": torch.is_autocast_enabled(kind)
@@ -117,35 +129,18 @@ class Runner:
         changed = self._state.change() or next(differing, None)
         if not changed:
             return
-        again = trace(self._subject, self._batch)
+        again = trace(self._subject, self._feed.batch)
         same = batches.signature(again.returned) == batches.signature(self._trace.returned)
         if not (same and compute_the_same(again.program, self._trace.program)):
+            is_number = type(dict(self._state.changes()).get(changed)) in (int, float)
             raise UsageError(
                 f"the step is no longer the one that was traced: {changed} has changed. "
-                "Put it back, or trace the step again. Keep a number that varies in a tensor."
+                "Put it back, or trace the step again."
+                + " Keep a number that varies in a tensor."
+                * is_number
             )
         self.replay.drop()
         self._adopt(again)
         self._traces += 1
         if self._traces == _MANY_TRACES:
             warnings.warn(f"{changed} keeps changing, and each change costs a new trace.", stacklevel=4)
-
-
-def _difference(traced: Any, given: Any) -> str:
-    def described(batch: Any) -> dict[str, str]:
-        leaves = tree_flatten_with_path(dict(batch) if hasattr(batch, "keys") else batch)[0]
-        return {f"batch{keystr(path)}": _describe(leaf) for path, leaf in leaves}
-
-    then, now = described(traced), described(given)
-    for name in (*then, *now):
-        if then.get(name) != now.get(name):
-            return f"{name} was {then.get(name, 'absent')}, and is {now.get(name, 'absent')}"
-    return "its containers, or the order of its keys, have changed"
-
-
-def _describe(leaf: Any) -> str:
-    if isinstance(leaf, Tensor):
-        return f"{str(leaf.dtype).removeprefix('torch.')}{list(leaf.shape)}"
-    if held := tensors_in(leaf):
-        return f"{type(leaf).__name__}({', '.join(map(_describe, held))})"
-    return f"{leaf!r:.60}"

@@ -53,6 +53,7 @@ class Trace:
     update: update.Update | None
     scalers: list[torch.amp.GradScaler]
     strays: list[str]  # what would keep a gradient that the optimizer does not use
+    clears_first: bool  # the gradients, before its first backward pass
 
     def scaler_settings(self) -> list[object]:
         return [getattr(scaler, name) for scaler in self.scalers for name in _SCALER_FIELDS]
@@ -67,7 +68,7 @@ def trace(subject: Subject, batch: Any) -> Trace:
         raise UnsupportedError(f"the step cannot be traced: it reads from {state.irreversible}, an iterator.")
     snapshot = Snapshot([], subject.device, state)
     try:
-        found = _trace_once(subject, batch)
+        found = _trace_once(subject, batch, state)
         if changed := state.change():
             _require_no_memory(subject, batch, found, changed)
     except BaseException:
@@ -84,7 +85,7 @@ def _require_no_memory(subject: Subject, batch: Any, first: Trace, changed: str)
     """Python state that the step changes is harmless only if the next step does not build on it."""
     state = subject.state()
     try:
-        second = _trace_once(subject, batch)
+        second = _trace_once(subject, batch, state)
     except CarriedOver:
         raise UnsupportedError(
             f"the step cannot be traced: it keeps a new tensor for the next step, in {changed} or elsewhere. "
@@ -94,21 +95,21 @@ def _require_no_memory(subject: Subject, batch: Any, first: Trace, changed: str)
         for name, value in state.changes():
             if not tensors_in(value) and not (isinstance(value, dict) and not value):
                 raise UnsupportedError(
-                    f"the step cannot be traced: each one changes {name}, and Python runs only in the trace. "
-                    "Do that between the calls, or in a tensor."
+                    f"the step cannot be traced: each step changes {name}, and Python runs only in the "
+                    "trace. Do that between the calls, or in a tensor."
                 )
         if not compute_the_same(first.program, second.program):
             raise UnsupportedError(
-                f"the step cannot be traced: the first one changes {changed}, and the next "
+                f"the step cannot be traced: the first step changes {changed}, and the next "
                 "runs other operators. Call the model once first."
             )
     finally:
         state.restore()
 
 
-def _trace_once(subject: Subject, batch: Any) -> Trace:
+def _trace_once(subject: Subject, batch: Any, state: State) -> Trace:
     model, optimizer = subject.model, subject.optimizer
-    names: dict[Tensor, str] = {t: name for name, t in (*model.named_buffers(), *model.named_parameters())}
+    names = state.labels | {t: name for name, t in (*model.named_buffers(), *model.named_parameters())}
     owners = Owners(model, name_of=lambda name, module: name or OUTSIDE)
     recorder = Recorder(subject.device, names, owners.current)
     for tensor in (*model.parameters(), *model.buffers()):
@@ -138,8 +139,8 @@ def _trace_once(subject: Subject, batch: Any) -> Trace:
     finally:
         for leaf, gradient in recorder.leaves.items():
             leaf.grad = gradient
-        for scaler in interception.scalers:
-            scaler._per_optimizer_states.clear()
+        for scaler, notes in interception.scalers.items():
+            scaler._per_optimizer_states = notes
     if recorder.refusal:
         raise recorder.refusal
     if host_random_state() != drawn:
@@ -156,7 +157,9 @@ def _trace_once(subject: Subject, batch: Any) -> Trace:
     program = without_dead_code(program)
     program.ops = _with_phases(program.ops)
     guards = still_open(recorder.guards, program)
-    return Trace(program, guards, returned, updater, list(interception.scalers), strays)
+    return Trace(
+        program, guards, returned, updater, list(interception.scalers), strays, interception.cleared_first
+    )
 
 
 def _declare(batch: Any, recorder: Recorder) -> Any:

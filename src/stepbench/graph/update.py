@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import UnsupportedError
 from stepbench.fast.adam import step_hooks, step_is_replaced
 from stepbench.fast.patching import replaced
@@ -35,18 +36,25 @@ def require_traceable(optimizer: torch.optim.Optimizer) -> None:
         why = "it has hooks"
     elif any(group["differentiable"] for group in optimizer.param_groups):
         why = "it is differentiable"
+    elif len(set(weights_of(optimizer))) < len(weights_of(optimizer)):
+        why = "it holds a weight twice"
     else:
         return
     raise UnsupportedError(f"the optimizer cannot be traced: {why}.")
 
 
-def structure(optimizer: torch.optim.Optimizer) -> list[object]:
-    """What the operators take for granted."""
+def structure(optimizer: torch.optim.Optimizer, names: set[str]) -> list[object]:
+    """What the operators take for granted, and the groups' values that the user's code may read by name."""
     groups = [
         (*map(id, group["params"]), *(bool(group.get(key)) for key in _SWITCHES))
         for group in optimizer.param_groups
     ]
-    return [*groups, any(step_hooks(optimizer))]
+    readable = names - {"params", "lr"} if "param_groups" in names else set()
+    read = [
+        (key, value) for group in optimizer.param_groups for key, value in group.items() if key in readable
+    ]
+    read = [(key, id(value) if isinstance(value, Tensor) else repr(value)) for key, value in read]
+    return [*groups, read, any(step_hooks(optimizer))]
 
 
 class Update:

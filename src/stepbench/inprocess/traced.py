@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
@@ -48,6 +48,9 @@ class TracedStep:
             return returned
         loss, self.extras, self.grad_norm = returned
         return loss
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a traced step is tied to its model. Copy or save the model, and trace that.")
 
     @property
     def module(self) -> fx.GraphModule:
@@ -150,6 +153,7 @@ def _plain_step(
     batch: Any,
 ) -> tuple[Tensor, Any, Tensor | None]:
     """An autocast around the call holds for the forward pass alone."""
+    optimizer.zero_grad()
     with torch.autocast(kind, autocast, enabled=autocast is not None or torch.is_autocast_enabled(kind)):
         loss, extras = split_loss(loss_fn(model, batch))
     scaler, norm = scaler or torch.amp.GradScaler(enabled=False), None

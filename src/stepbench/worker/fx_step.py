@@ -114,6 +114,7 @@ class FxStep(Step):
             self.clear_gradients()
 
         gradients = [weight.grad for weight in self.trainable]
+        self.clear_gradients()
         subject = Subject(update_from, nn.ParameterList(self.trainable), self.optimizer, self.device, None)
         Runner(subject, gradients, None, list)(gradients)
 
