@@ -68,6 +68,7 @@ def test_ids_are_fixed_and_a_new_axis_does_not_change_them(monkeypatch):
 def test_the_defaults_that_ids_leave_out_never_change():
     fixed = {"phases": "all", "compile": "off", "fullgraph": False, "optimizer_arg": {}, "train": "all"}
     fixed |= {"checkpointing": "off", "accumulate": 1, "clip": "off", "loss": "model", "set": {}}
+    fixed |= {"memory_budget": "off"}
     assert {name: axis.default for name, axis in AXES.items() if axis.default is not None} == fixed
 
 
@@ -86,7 +87,7 @@ def test_what_each_axis_preserves(change, expected):
     assert preserved(variant(), variant(**change)) == expected
 
 
-@pytest.mark.parametrize("command", AXES_OF)
+@pytest.mark.parametrize("command", sorted(AXES_OF.keys() - {"graph"}))  # its twin is trace_step
 def test_the_python_function_takes_every_flag(command):
     keywords = set(inspect.signature(getattr(stepbench, command)).parameters)
     assert keywords == {*AXES_OF[command], *SETTINGS_OF[command], "models", "config", "progress"}
