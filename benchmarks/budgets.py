@@ -136,6 +136,8 @@ def plot(args):
     for panel, (name, points) in zip(panels[0], found.items(), strict=True):
         for kind, (style, label) in styles.items():
             own = [one for one in points if one["kind"] == kind and "failed" not in one]
+            if not own:
+                continue
             peaks = [one["peak"] / 1e9 for one in own]
             (line,) = panel.plot(peaks, [one["ms"] for one in own], style, label=label)
             panel.vlines(peaks, *([one["range_ms"][end] for one in own] for end in (0, 1)), line.get_color())
