@@ -21,7 +21,7 @@ AXIS = _Budget(
     name="memory_budget",
     metavar="SIZE",
     help="a bound on the peak, such as 8GB, that fx rows meet by recomputing, or off (default)",
-    parse=lambda raw: "off" if parse.is_off(raw) else parse.size(raw),
+    parse=parse.or_off(parse.size),
     default="off",
     resolve=lambda value, variant, context: value if variant["compile"] == "fx" else "off",
 )

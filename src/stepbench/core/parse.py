@@ -26,6 +26,10 @@ def is_off(raw: object) -> bool:
     return raw is None or word(raw) in ("off", "none", "false", "no")
 
 
+def or_off(parser: Parser) -> Parser:
+    return lambda raw: "off" if is_off(raw) else parser(raw)
+
+
 def choice(choices: Sequence[str], aliases: Mapping[str, str] | None = None) -> Callable[[object], str]:
     def parse(raw: object) -> str:
         text = word(raw).replace("_", "-")

@@ -11,6 +11,7 @@ FORMAT = 1
 
 Variant = dict[str, Any]
 Status = Literal["ok", "oom", "unsupported", "timeout", "crashed", "error"]
+Role = Literal["traced", "update", "recompute", "offload", "bookkeeping"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
 Fits = Literal["yes", "no", "marginal"]
 PHASES = ("forward", "backward", "optimizer")
@@ -176,7 +177,7 @@ class GraphNode(Record):
     operator: str
     phase: str
     module: str
-    role: Literal["traced", "update", "recompute", "offload", "bookkeeping"]
+    role: Role
     time_ms: float | None
     """Null where it could not run alone."""
     made_bytes: int

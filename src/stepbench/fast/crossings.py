@@ -60,7 +60,7 @@ def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
-def _memory(tensor: Tensor) -> int:
+def storage_id(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 
 
@@ -144,7 +144,7 @@ class Recorder(Crossings):
         elif known and _tensors(result):
             self._note(_Call(func, (args, kwargs), result))
         elif func._schema.is_mutable:
-            self._spoilt.update(_memory(tensor) for tensor in written(func, args, kwargs))
+            self._spoilt.update(storage_id(tensor) for tensor in written(func, args, kwargs))
         return result
 
     def _note(self, call: _Call) -> None:
@@ -155,7 +155,7 @@ class Recorder(Crossings):
         return (
             id(tensor) in self._known
             and tensor.layout == torch.strided
-            and _memory(tensor) not in self._spoilt
+            and storage_id(tensor) not in self._spoilt
         )
 
     def _upload(self, tensor: Tensor) -> Tensor:
@@ -171,13 +171,13 @@ class Recorder(Crossings):
 
     def _questions(self, reads: list[_Call]) -> Questions:
         """The reads with all that they follow from. Going by memory takes in views and writes."""
-        needed = {_memory(tensor) for read in reads for tensor in _tensors(read.arguments)}
+        needed = {storage_id(tensor) for read in reads for tensor in _tensors(read.arguments)}
         kept = []
         for call in reversed(self._calls):
             results = [tensor for tensor in _tensors(call.result) if tensor.layout == torch.strided]
-            if any(call is read for read in reads) or not needed.isdisjoint(map(_memory, results)):
+            if any(call is read for read in reads) or not needed.isdisjoint(map(storage_id, results)):
                 kept.append(call)
-                needed.update(map(_memory, _tensors(call.arguments)))
+                needed.update(map(storage_id, _tensors(call.arguments)))
 
         def slot(tensor: Tensor) -> object:
             return _Slot(id(tensor)) if id(tensor) in self._known else tensor
@@ -186,7 +186,7 @@ class Recorder(Crossings):
         sources = {
             _Slot(id(tensor)): position
             for position, tensor in enumerate(self._sources)
-            if tensor.layout == torch.strided and _memory(tensor) in needed
+            if tensor.layout == torch.strided and storage_id(tensor) in needed
         }
         return Questions(calls, sources)
 

@@ -80,9 +80,7 @@ def _rounded_up(size_bytes: int) -> str:
 def _resident_bytes(trace: Trace, held: Iterable[Tensor]) -> int:
     program = trace.program
     coming = trace.update.unmade_bytes() if trace.update else 0
-    coming += sum(
-        storage.size for storage in {value.storage for value in program.outputs} - program.gradients
-    )
+    coming += sum(storage.size for storage in program.returned_storages() - program.gradients)
     gc.collect()
     if program.device.type == "cuda":
         torch.cuda.current_blas_handle()  # takes its workspace

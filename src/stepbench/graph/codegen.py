@@ -20,7 +20,7 @@ def to_module(program: Program) -> tuple[fx.GraphModule, dict[Op | Value, fx.Nod
         node = nodes[one.value] = graph.create_node("placeholder", "input", name=name)
         node.target = node.name  # FX has made that unique
         node.meta.update(val=one.value.example, kind=one.kind, source=one.name)
-    used = {value for op in program.ops for value in op.inputs} | set(program.outputs)
+    used = program.used_values()
     for op in program.ops:
         args, kwargs = op.filled([nodes[value] for value in op.inputs])
         name = _PREFIXES.get(op.role, "") + op.func._opname.strip("_")

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepbench.fast.crossings import storage_id
 from stepbench.fast.snapshot import Snapshot
 from stepbench.graph.layouts import laid_out_like
 from stepbench.graph.program import (
@@ -203,7 +204,7 @@ def _gpu_cost(operands: _Operands, op: Op) -> Cost:
 def _sizes(op: Op, result: Any, device: torch.device) -> tuple[int, ...]:
     """Memory that results share counts for one of them. Fakes may share what the real ones do not."""
     real = tensors_by_path(result)
-    owners = {real[path].untyped_storage()._cdata: path for path in op.paths if path in real}.values()
+    owners = {storage_id(real[path]): path for path in op.paths if path in real}.values()
     return tuple(allocated_bytes(real[path], device) if path in owners else 0 for path in op.paths)
 
 

@@ -21,7 +21,7 @@ class Feed:
         self._written: list[int] = []
 
     def follow(self, program: Program) -> None:
-        written = {storage for op in program.ops for storage in op.written}
+        written = program.written_storages()
         inputs = (one for one in program.inputs if one.kind == "batch")
         self._written = [at for at, one in enumerate(inputs) if one.value.storage in written]
 

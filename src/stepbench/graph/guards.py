@@ -75,7 +75,7 @@ def _is_below_zero(ops: list[Op]) -> bool:
 
 def still_open(guards: list[Guard], program: Program) -> list[Guard]:
     """Those that another call could answer in another way."""
-    written = {storage for op in program.ops for storage in op.written}
+    written = program.written_storages()
     for guard in guards:
         for one in guard.sources.values():
             if one.kind == "buffer" and one.value.storage in written:

@@ -76,7 +76,7 @@ class Layouts:
         # Attention's seeds are on the host, whatever their fakes say, and are read there unchecked.
         if any(one.is_cuda and not one.dim() and not one.is_floating_point() for one in examples):
             return None
-        # So is a recurrent layer's workspace, whose fake is empty.
+        # A recurrent layer's fake workspace is empty, and its backward kernel would crash on that.
         if any(one.dtype == torch.uint8 and not one.numel() for one in examples):
             return None
         generators = [operators.generator_of(one) for one in (torch.device("cpu"), self._device)]

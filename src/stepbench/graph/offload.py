@@ -49,7 +49,7 @@ def plan_trips(program: Program, costs: Costs, bytes_per_s: float) -> list[Trip]
 
 def _idle_at(program: Program, peak: int) -> Iterator[tuple[Value, int, int, int]]:
     """With where each is complete, its last use before the peak and its first after."""
-    ops, returned, found = program.ops, {value.storage for value in program.outputs}, []
+    ops, returned, found = program.ops, program.returned_storages(), []
     for storage, positions in timeline.touches(program).items():
         earlier, later = [at for at in positions if at <= peak], [at for at in positions if at > peak]
         if storage.size < SMALLEST or not (earlier and later) or storage in returned:

@@ -46,8 +46,7 @@ class Planner:
 
     def fit(self, limit: int) -> Program:
         """For a limit of at least `smallest`."""
-        chosen = self._choose(limit)
-        late = recompute(self._program, self._units, [unit for option in chosen for unit in option.units])
+        late = self._recomputed(self._choose(limit))
         program = (
             late if self._live(late).max() <= limit else self._with_fewest_trips(update_early(late), limit)
         )
@@ -80,9 +79,11 @@ class Planner:
             live = corrected
         return best
 
+    def _recomputed(self, chosen: Sequence[Option]) -> Program:
+        return recompute(self._program, self._units, [unit for option in chosen for unit in option.units])
+
     def _rewritten(self, chosen: Sequence[Option]) -> Program:
-        units = [unit for option in chosen for unit in option.units]
-        return update_early(recompute(self._program, self._units, units))
+        return update_early(self._recomputed(chosen))
 
     def _offloaded(self, program: Program) -> Program:
         return offload(program, plan_trips(program, self._costs, self._rate)) if self._rate else program

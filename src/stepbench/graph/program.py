@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
+from stepbench.core.results import Role
+
 _GPU_GRANULE = 512
 
 Path = tuple[int, ...]  # of a tensor, within an operator's result
-Role = Literal["traced", "update", "recompute", "offload", "bookkeeping"]
 
 
 @dataclass(eq=False, slots=True)
@@ -73,6 +74,11 @@ class Op:
     def is_random(self) -> bool:
         return torch.Tag.nondeterministic_seeded in self.func.tags
 
+    @property
+    def has_unseen_effect(self) -> bool:
+        """One that its outputs and writes do not show."""
+        return self.func.namespace != "aten" or not (self.outputs or self.writes)
+
     def changed(self, **fields: Any) -> "Op":
         return dataclasses.replace(self, origins=self.origins or (self,), **fields)
 
@@ -124,6 +130,18 @@ class Program:
     outputs: list[Value] = field(default_factory=list)
     gradients: set[Storage] = field(default_factory=set)
 
+    def given_storages(self) -> set[Storage]:
+        return {one.value.storage for one in self.inputs}
+
+    def returned_storages(self) -> set[Storage]:
+        return {value.storage for value in self.outputs}
+
+    def written_storages(self) -> set[Storage]:
+        return {storage for op in self.ops for storage in op.written}
+
+    def used_values(self) -> set[Value]:
+        return {value for op in self.ops for value in op.inputs} | set(self.outputs)
+
     def with_ops(self, ops: list[Op]) -> "Program":
         return dataclasses.replace(self, ops=ops)
 
@@ -131,9 +149,9 @@ class Program:
 def without_dead_code(program: Program) -> Program:
     """A draw that nothing uses stays, so that the next one is the same as in eager."""
     values, kept = set(program.outputs), []
-    storages = {one.value.storage for one in program.inputs} | {value.storage for value in values}
+    storages = program.given_storages() | program.returned_storages()
     for op in reversed(program.ops):
-        has_effect = op.is_random or op.func.namespace != "aten" or not (op.outputs or op.writes)
+        has_effect = op.is_random or op.has_unseen_effect
         if has_effect or not values.isdisjoint(op.outputs) or not storages.isdisjoint(op.written):
             kept.append(op)
             values.update(op.inputs)

@@ -50,7 +50,7 @@ class Units:
         for op in ops:
             for storage in op.written:
                 self._writers.setdefault(storage, []).append(op)
-        self._returned = {value.storage for value in program.outputs}
+        self._returned = program.returned_storages()
         self.lives = {storage: self._life(storage, ops[-1].slot) for storage in self._touching}
         found = [self._unit(op) for op in ops if op.phase == "forward" and op.made]
         self.in_order = sorted(found, key=lambda unit: unit.ops[-1].slot)

@@ -15,7 +15,7 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from stepbench.core.errors import UnsupportedError
-from stepbench.fast.crossings import written
+from stepbench.fast.crossings import storage_id, written
 from stepbench.forecast.values import reader
 from stepbench.graph import canonical, operators
 from stepbench.graph.guards import Guard, Unknowable, read
@@ -38,10 +38,6 @@ _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.de
 
 class CarriedOver(UnsupportedError):
     """The step has used a tensor that an earlier trace left behind."""
-
-
-def _memory(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 class Recorder(TorchDispatchMode):
@@ -98,12 +94,12 @@ class Recorder(TorchDispatchMode):
 
     def stand_for(self, tensor: Tensor, value: Value) -> None:
         self._met.append(tensor)
-        self._values.setdefault((_memory(tensor), *layout(tensor)), value)
+        self._values.setdefault((storage_id(tensor), *layout(tensor)), value)
 
     def value_of(self, tensor: Tensor) -> Value:
         if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
             self.refuse("uses a sparse, nested or quantised tensor.")
-        value = self._values.get((_memory(tensor), *layout(tensor)))
+        value = self._values.get((storage_id(tensor), *layout(tensor)))
         if isinstance(tensor, fake_tensor.FakeTensor):
             return value or self.refuse("uses a tensor from the step before.", CarriedOver)
         if tensor.requires_grad and tensor not in self.leaves:
@@ -119,7 +115,7 @@ class Recorder(TorchDispatchMode):
     def _note(self, fake: Tensor) -> Value:
         with self._fake_mode:
             example = fake.detach()  # holding `fake` itself would make autograd copy each gradient
-        memory, device = _memory(example), self.program.device
+        memory, device = storage_id(example), self.program.device
         if memory not in self._storages:
             self._storages[memory] = Storage(allocated_bytes(example, device))
         self._met.append(example)
@@ -192,7 +188,11 @@ class Recorder(TorchDispatchMode):
             self.refuse("makes a sparse tensor, such as the gradient of an embedding with sparse=True.")
         self.layouts.correct(op, found)
         # A view that changes nothing, such as detach, needs no operator.
-        if targets or not found or any((_memory(t), *layout(t)) not in self._values for t in found.values()):
+        if (
+            targets
+            or not found
+            or any((storage_id(t), *layout(t)) not in self._values for t in found.values())
+        ):
             op.paths, op.outputs = tuple(found), tuple(map(self._note, found.values()))
             op.phase = "forward" if torch._C._current_graph_task_id() == -1 else "backward"
             op.module = self._module()

@@ -97,7 +97,7 @@ class Replay:
 
 def _host_work(program: Program) -> str | None:
     """A replay runs nothing on the CPU, and has the CPU's numbers baked in."""
-    used = {value for op in program.ops for value in op.inputs} | set(program.outputs)
+    used = program.used_values()
 
     def is_on_host(value: Any) -> bool:
         return value in used and isinstance(value.example, Tensor) and value.example.device != program.device

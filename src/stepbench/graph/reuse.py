@@ -17,7 +17,7 @@ FUNCTIONAL, OVERWRITING = aten._log_softmax_backward_data.default, aten._log_sof
 
 def reuse_memory(program: Program) -> Program:
     lives, rewriter = timeline.lives(program), Rewriter(program)
-    named = program.gradients | {value.storage for value in program.outputs}
+    named = program.gradients | program.returned_storages()
     for position, op in enumerate(program.ops):
         if _can_overwrite(op) and named.isdisjoint(op.touched):
             gradient = op.inputs[0]

@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from stepbench.graph.program import Op, Program, Role, Storage, Value, before, make_op, without_dead_code
+from stepbench.core.results import Role
+from stepbench.graph.program import Op, Program, Storage, Value, before, make_op, without_dead_code
 
 
 class Rewriter:

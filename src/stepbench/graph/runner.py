@@ -78,9 +78,7 @@ class Runner:
     @functools.cached_property
     def _returns_inputs(self) -> bool:
         program = self.plan.program
-        return not {value.storage for value in program.outputs}.isdisjoint(
-            one.value.storage for one in program.inputs
-        )
+        return not program.returned_storages().isdisjoint(program.given_storages())
 
     def _on_device(self) -> contextlib.AbstractContextManager[Any]:
         device = self._subject.device

@@ -16,7 +16,7 @@ Scratch = Callable[[Op], int]
 
 def touches(program: Program) -> dict[Storage, list[int]]:
     """The positions of the operators that touch each storage that the step makes."""
-    given = {one.value.storage for one in program.inputs}
+    given = program.given_storages()
     found: dict[Storage, list[int]] = {}
     for position, op in enumerate(program.ops):
         for storage in op.touched:
@@ -27,7 +27,7 @@ def touches(program: Program) -> dict[Storage, list[int]]:
 
 def lives(program: Program) -> dict[Storage, tuple[int, int]]:
     """The first and last position of each."""
-    returned, end = {value.storage for value in program.outputs}, len(program.ops) - 1
+    returned, end = program.returned_storages(), len(program.ops) - 1
     return {s: (at[0], end if s in returned else at[-1]) for s, at in touches(program).items()}
 
 

@@ -67,7 +67,7 @@ class Update:
         self._numbers: dict[tuple[int, str], Value] = {}
         self._state: dict[tuple[Tensor, str], Value] = {}
         self.steps = 0
-        self.weights: dict[Tensor, Value] = {}  # with their gradients
+        self.weights: set[Tensor] = set()  # those that are updated
 
     def unmade_bytes(self) -> int:
         """Of the state that the first call will make."""
@@ -89,7 +89,7 @@ class Update:
             ):
                 yield
             rates = {rate.storage for rate in self._rates}
-            if any(not rates.isdisjoint(op.written) for op in self._recorder.program.ops) or any(
+            if not rates.isdisjoint(self._recorder.program.written_storages()) or any(
                 group[key] is not value
                 for group, values in zip(groups, expected, strict=True)
                 for key, value in values.items()
@@ -171,7 +171,7 @@ class Update:
             self._append(
                 operators.require_strides, (gradient, order), {}, []
             )  # CUDA's kernel checks them itself
-        self.weights[weight] = gradient
+        self.weights.add(weight)
         targets = [own, *(value for part in state for value in part)]
         self._append(
             func.tensor_lr,

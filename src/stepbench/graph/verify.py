@@ -81,5 +81,5 @@ class _Meaning:
             self._contents[storage] = self._name(result, number)
         for position, storage in zip(op.writes, op.written, strict=True):
             self._contents[storage] = self._name(result, "written", position, self._of(op.inputs[position]))
-        if op.func.namespace != "aten" or not (op.outputs or op.writes):
+        if op.has_unseen_effect:
             self._effects.append(result)

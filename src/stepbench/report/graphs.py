@@ -18,8 +18,7 @@ _PLAIN_BARS = "_.:-=+*#"
 _TIMELINE_WIDTH = 60
 
 
-def print_graphs(rows: Sequence[Row], labels: Labels, console: Console) -> None:
-    number = Column[Row]("#", lambda row: str(labels.number(row.id)))
+def print_graphs(rows: Sequence[Row], labels: Labels, number: Column[Row], console: Console) -> None:
     main: list[Column[Row]] = [
         number,
         Column("variant", labels.variant, "left"),

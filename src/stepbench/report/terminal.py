@@ -24,7 +24,7 @@ def print_results(results: Results, console: Console) -> None:
     console.print(plain(_heading(results, labels)))
     console.print()
     if results.command == "graph":
-        print_graphs(rows, labels, console)
+        print_graphs(rows, labels, number, console)
         return
     main: list[Column[Row]] = [
         number,
