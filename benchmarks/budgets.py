@@ -1,18 +1,21 @@
 """Time against memory: the plain step, checkpointing, our budgets, and torch.compile's.
 
-python benchmarks/budgets.py curves [CASE...] --out points.json   gpt2, bert and tinyllama on an H100, or cpu
-python benchmarks/budgets.py plot points.json picture.svg         needs matplotlib
-python benchmarks/budgets.py depth [--device cpu]                 seconds to trace and plan, by depth
-python benchmarks/budgets.py oom                                  on an H100, a step too large for eager
+python benchmarks/budgets.py curves [CASE...] --out a.json    gpt2, bert and tinyllama on an H100, or cpu
+python benchmarks/budgets.py compiled --out b.json            the three under torch.compile's budget
+python benchmarks/budgets.py plot a.json b.json --out c.svg   needs matplotlib
+python benchmarks/budgets.py depth [--device cpu]             seconds to trace and plan, by depth
+python benchmarks/budgets.py oom                              on an H100, a step too large for eager
 """
 
 import argparse
 import json
+import os
 import re
 import statistics
 import sys
 from pathlib import Path
 
+import contender
 from common import Bench
 
 CASES = {
@@ -23,6 +26,7 @@ CASES = {
 }
 WAY_TO_CHECKPOINTING = (0.25, 0.5, 0.75, 1)
 COMPILE_SHARES = (1.0, 0.5, 0.2)
+COMPILED_TOGETHER = (("gpt2", "bert"), ("tinyllama",))  # as many as fit
 TOO_LARGE = ("tinyllama", {"batch": 16, "seq": 2048, "precision": "bf16-mixed"}, "65GB")
 BRIEF = {"warmup": 2, "steps": 2}
 
@@ -30,27 +34,46 @@ BRIEF = {"warmup": 2, "steps": 2}
 def measure(bench, model, flags, kind, value=None):
     if kind == "budget":
         row = bench.run_grid(model, "graph", **flags, memory_budget=value).rows[0]
-    elif kind == "torch.compile":
-        chosen = {"preset": model, "share": value, "layers": flags.get("set", {}).get("num_hidden_layers")}
-        function = f"{Path(__file__).with_name('partitioned.py')}:build"
-        row = bench.run_grid(function, **{**flags, "set": chosen}, compile="default", rounds=1).rows[0]
     else:
         row = bench.run_grid(model, **flags, checkpointing=kind == "checkpointing", rounds=1).rows[0]
     print(model, kind, value, row.reason or row.step_ms, row.warnings, file=sys.stderr, flush=True)
     return row
 
 
-def curve(bench, model, flags, rounds, shares):
+def curve(bench, model, flags, rounds):
     """Each point has a process in every round."""
     rows = {(kind, None): [measure(bench, model, flags, kind)] for kind in ("plain", "checkpointing")}
     high, low = (found[0].memory.peak_bytes for found in rows.values())
     budgets = [None, *(round(high - way * (high - low)) for way in WAY_TO_CHECKPOINTING)]
-    rows |= {("budget", one): [] for one in budgets} | {("torch.compile", one): [] for one in shares}
+    rows |= {("budget", one): [] for one in budgets}
     for done in range(rounds):
         for key, found in rows.items():
             if len(found) == done:
                 found.append(measure(bench, model, flags, *key))
     return [point(*key, found) for key, found in rows.items()]
+
+
+def compiled_points(bench, names, rounds):
+    """On a GPU. They compile at once, and are timed in turn."""
+    remotes = {}
+    for name in names:
+        arguments = contender.plan(bench, *CASES[name])
+        remotes |= {(name, share): contender.Remote(name, "default", *arguments) for share in COMPILE_SHARES}
+    for (_, share), remote in remotes.items():
+        remote.start()
+        remote.send("limit_activations", share)
+    for remote in remotes.values():
+        remote.receive()
+    contender.measure(list(remotes.values()), "plain", rounds)
+    for (name, share), remote in remotes.items():
+        peak, times = remote.ask("peak_bytes"), remote.ms["plain"]
+        remote.stop()
+        figures = {"failed": "see its traceback"} if remote.failed else {"peak": peak, **spread(times)}
+        yield name, {"kind": "torch.compile", "value": share, **figures}
+
+
+def spread(times):
+    return {"ms": statistics.median(times), "range_ms": [min(times), max(times)]}
 
 
 def point(kind, value, rows):
@@ -61,8 +84,7 @@ def point(kind, value, rows):
     return {
         "kind": kind,
         "value": value,
-        "ms": statistics.median(times),
-        "range_ms": [min(times), max(times)],
+        **spread(times),
         "peak": max(row.memory.peak_bytes for row in rows),
         "error": max(errors, key=abs, default=None),
         "planning_s": max((row.graph.planning_s for row in graphs), default=None),
@@ -81,7 +103,7 @@ def report(name, points):
         if "failed" in one:
             print(f"| {label} | {one['failed']} |")
             continue
-        ours = one["error"] is not None
+        ours = one["kind"] == "budget"
         cells = [
             label,
             f"{one['peak'] / 1e6:.1f}",
@@ -90,9 +112,11 @@ def report(name, points):
         ]
         cells += ["{:.1f} to {:.1f}".format(*one["range_ms"]), f"{one['planning_s']:.1f}" if ours else ""]
         print("| " + " | ".join(cells) + " |")
-    plain, checkpointing, unbudgeted, *budgeted = (one for one in points if one["kind"] != "torch.compile")
-    if any("failed" in one for one in (plain, checkpointing, unbudgeted, *budgeted)):
-        return False
+    return not any("failed" in one for one in points)
+
+
+def meets_targets(points):
+    plain, checkpointing, unbudgeted, *budgeted = points
     halfway = budgeted[WAY_TO_CHECKPOINTING.index(0.5)]
     share = (halfway["ms"] - unbudgeted["ms"]) / (checkpointing["ms"] - plain["ms"])
     gain = checkpointing["ms"] / budgeted[-1]["ms"]
@@ -108,23 +132,39 @@ def report(name, points):
     return all(targets.values())
 
 
+def title(name):
+    model, flags = CASES[name]
+    return f"{model} {flags['batch']}×{flags['seq']}"
+
+
 def curves(args):
     found, met = {}, True
     with Bench() as bench:
-        for model, flags in map(CASES.__getitem__, args.names or list(CASES)[:3]):
-            name = f"{model} {flags['batch']}×{flags['seq']}"
-            found[name] = curve(bench, model, flags, args.rounds, () if args.no_compile else COMPILE_SHARES)
-            met &= report(name, found[name])
-            if args.out:
-                args.out.write_text(json.dumps(found, indent=1))
+        for name in args.names or list(CASES)[:3]:
+            points = found[title(name)] = curve(bench, *CASES[name], args.rounds)
+            met &= report(title(name), points) and meets_targets(points)
+            args.out.write_text(json.dumps(found, indent=1))
     return met
+
+
+def compiled(args):
+    found = {}
+    with Bench() as bench:
+        for wave in COMPILED_TOGETHER:
+            for name, one in compiled_points(bench, wave, args.rounds):
+                found.setdefault(title(name), []).append(one)
+            args.out.write_text(json.dumps(found, indent=1))
+    ran = [report(name, points) for name, points in found.items()]
+    return all(ran)
 
 
 def plot(args):
     import matplotlib.pyplot as plt
 
-    source, target = args.names
-    found = json.loads(Path(source).read_text())
+    found = {}
+    for source in args.names:
+        for name, points in json.loads(Path(source).read_text()).items():
+            found.setdefault(name, []).extend(points)
     plt.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "stepbench"})
     figure, panels = plt.subplots(1, len(found), figsize=(2 + 4 * len(found), 4), squeeze=False)
     styles = {
@@ -144,7 +184,7 @@ def plot(args):
         panel.set(title=name, xlabel="peak GB", ylabel="step ms", xlim=0, ylim=0)
     panels[0][0].legend(loc="lower left", frameon=False)
     figure.tight_layout()
-    figure.savefig(target, metadata={"Date": None, "Creator": None})
+    figure.savefig(args.out, metadata={"Date": None, "Creator": None})
     return True
 
 
@@ -176,14 +216,13 @@ def oom(args):
 
 
 def main():
-    parts = {part.__name__: part for part in (curves, plot, depth, oom)}
+    parts = {part.__name__: part for part in (curves, compiled, plot, depth, oom)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("part", choices=parts)
     parser.add_argument("names", nargs="*")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--device")
-    parser.add_argument("--no-compile", action="store_true")
-    parser.add_argument("--out", type=Path)
+    parser.add_argument("--out", type=Path, default=Path(os.devnull))
     args = parser.parse_args()
     return not parts[args.part](args)
 

@@ -1,9 +1,11 @@
-"""One way to train one workload, in a process of its own that does as whole_step.py asks."""
+"""One way to train one workload, in a process of its own that does as a script asks."""
 
 import collections
 import contextlib
 import gc
+import multiprocessing
 import os
+import statistics
 import tempfile
 import time
 import traceback
@@ -15,6 +17,9 @@ from stepbench.meters import compiler
 from stepbench.meters.bandwidth import copy_gb_per_s
 from stepbench.meters.clock import latency_ms
 from stepbench.meters.flops import FlopCounter
+from stepbench.study import grid
+from stepbench.study.request import make_request
+from stepbench.study.survey import survey
 from stepbench.worker.assemble import assemble
 
 OURS, LIGER = "compile_step", "Liger"
@@ -32,6 +37,9 @@ class Contender:
 
             model = self.parts.model
             apply_liger_kernel_to_llama(model=getattr(model, "get_base_model", lambda: model)())
+
+    def limit_activations(self, share):
+        torch._functorch.config.activation_memory_budget = share
 
     def plain_step(self, clip):
         parts = self.parts
@@ -73,6 +81,13 @@ class Contender:
 
     def step_ms(self):
         return self.train(max(5, round(TIMED_MS / self.train(2))))
+
+    def peak_bytes(self):
+        """Of a step without CUDA graphs. It gives its memory back."""
+        torch.cuda.reset_peak_memory_stats()
+        self.train(1)
+        torch.cuda.empty_cache()
+        return torch.cuda.max_memory_allocated()
 
     def facts(self):
         if not self.loss.isfinite():
@@ -133,3 +148,62 @@ def serve(pipe, *arguments):
             except Exception:
                 traceback.print_exc()
                 return
+
+
+def plan(bench, model, options):
+    """A contender's arguments, after its way."""
+    request = make_request([model], options)
+    facts, models = survey(request, bench)
+    return grid.plan(request, facts, models)[0], request.settings, facts.device
+
+
+class Remote:
+    """A contender's process, and its figures. One that has failed answers None."""
+
+    def __init__(self, name, way, *arguments):
+        self.name, self.way, self.arguments = name, way, arguments
+        self.ms, self.kernels = collections.defaultdict(list), []
+        self.ready_s = self.reserved = self.floor_ms = None
+        self.left_out, self.failed = {}, False
+
+    def start(self):
+        context = multiprocessing.get_context("forkserver")
+        context.set_forkserver_preload(
+            ["__main__", "transformers.modeling_utils", "torch._inductor.compile_fx"]
+        )
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=serve, args=(theirs, self.way, *self.arguments))
+        self.process.start()
+        theirs.close()
+
+    def stop(self):
+        self.pipe.close()
+        self.process.join()
+
+    def send(self, *request):
+        if not self.failed:
+            self.pipe.send(request)
+
+    def receive(self):
+        try:
+            return None if self.failed else self.pipe.recv()
+        except EOFError:
+            self.failed = True
+
+    def ask(self, *request):
+        self.send(*request)
+        return self.receive()
+
+    def median(self, setting):
+        return statistics.median(self.ms[setting])
+
+
+def measure(remotes, setting, rounds, clip=None, without=()):
+    for remote in remotes:
+        remote.send("prepare", clip, without)
+    for remote in remotes:
+        ready_s = remote.receive()
+        remote.ready_s = remote.ready_s or ready_s
+    for turn in range(rounds):
+        for remote in remotes[:: -1 if turn % 2 else 1]:
+            remote.ms[setting].append(remote.ask("step_ms"))

@@ -9,18 +9,14 @@ GPU compile at once, and are then timed in turn. The Llama rows need `pip instal
 
 import argparse
 import collections
-import multiprocessing
 import statistics
 import sys
 from typing import NamedTuple
 
 from common import Bench
-from contender import BASELINES, LIGER, OURS, serve
+from contender import BASELINES, LIGER, OURS, Remote, measure, plan
 
 from stepbench.fast.techniques import TECHNIQUES
-from stepbench.study import grid
-from stepbench.study.request import make_request
-from stepbench.study.survey import survey
 
 
 class Workload(NamedTuple):
@@ -47,39 +43,6 @@ ROOM_GB, CLIP = 78, 1.0
 MEAN_GAIN, HEADLINE_GAIN, READY_SHARE = 1.4, 1.1, 0.5
 
 
-class Remote:
-    """A contender's process, and its figures. One that has failed answers None."""
-
-    def __init__(self, name, way, *arguments):
-        self.name, self.way, self.arguments = name, way, arguments
-        self.ms, self.kernels = collections.defaultdict(list), []
-        self.ready_s = self.reserved = self.floor_ms = None
-        self.left_out, self.failed = {}, False
-
-    def start(self, context):
-        self.pipe, theirs = context.Pipe()
-        self.process = context.Process(target=serve, args=(theirs, self.way, *self.arguments))
-        self.process.start()
-        theirs.close()
-
-    def send(self, *request):
-        if not self.failed:
-            self.pipe.send(request)
-
-    def receive(self):
-        try:
-            return None if self.failed else self.pipe.recv()
-        except EOFError:
-            self.failed = True
-
-    def ask(self, *request):
-        self.send(*request)
-        return self.receive()
-
-    def median(self, setting):
-        return statistics.median(self.ms[setting])
-
-
 def waves(remotes):
     """A workload's ways stay together where they fit."""
     wave = []
@@ -93,20 +56,9 @@ def waves(remotes):
     yield wave
 
 
-def measure(remotes, setting, rounds, clip=None, without=()):
-    for remote in remotes:
-        remote.send("prepare", clip, without)
-    for remote in remotes:
-        ready_s = remote.receive()
-        remote.ready_s = remote.ready_s or ready_s
-    for turn in range(rounds):
-        for remote in remotes[:: -1 if turn % 2 else 1]:
-            remote.ms[setting].append(remote.ask("step_ms"))
-
-
-def run_wave(wave, context, args):
+def run_wave(wave, args):
     for remote in wave:
-        remote.start(context)
+        remote.start()
     measure(wave, "plain", args.rounds)
     for remote in wave:
         remote.reserved, remote.left_out = remote.ask("facts") or (None, {})
@@ -122,8 +74,7 @@ def run_wave(wave, context, args):
     for remote in sorted(wave, key=lambda one: one.way == OURS):  # the floor's eager pass needs the room
         if remote.way == OURS and not args.techniques:
             remote.floor_ms = remote.ask("floor_ms")
-        remote.pipe.close()
-        remote.process.join()
+        remote.stop()
         figures = (dict(remote.ms), remote.ready_s, remote.reserved, remote.floor_ms)
         print(remote.name, remote.way, figures, "failed" * remote.failed, file=sys.stderr)
 
@@ -185,16 +136,12 @@ def main():
         parser.error(f"unknown workload {unknown.pop()}. Choose from {', '.join(WORKLOADS)}.")
     with Bench() as bench:
         for name in args.workloads or WORKLOADS:
-            request = make_request([WORKLOADS[name].model], WORKLOADS[name].options)
-            facts, models = survey(request, bench)
-            arguments = (grid.plan(request, facts, models)[0], request.settings, facts.device)
+            arguments = plan(bench, WORKLOADS[name].model, WORKLOADS[name].options)
             ways = [OURS] if args.techniques else [OURS, *BASELINES, *[LIGER] * WORKLOADS[name].llama]
             remotes += [Remote(name, way, *arguments) for way in ways]
 
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["__main__", "transformers.modeling_utils", "torch._inductor.compile_fx"])
     for wave in waves(remotes):
-        run_wave(wave, context, args)
+        run_wave(wave, args)
 
     by_workload = collections.defaultdict(dict)
     for remote in remotes:
