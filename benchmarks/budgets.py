@@ -10,7 +10,6 @@ python benchmarks/budgets.py oom                              on an H100, a step
 import argparse
 import json
 import os
-import re
 import statistics
 import sys
 from pathlib import Path
@@ -27,6 +26,7 @@ CASES = {
 WAY_TO_CHECKPOINTING = (0.25, 0.5, 0.75, 1)
 COMPILE_SHARES = (1.0, 0.5, 0.2)
 COMPILED_TOGETHER = (("gpt2", "bert"), ("tinyllama",))  # as many as fit
+DEPTHS = (11, 22, 44)
 TOO_LARGE = ("tinyllama", {"batch": 16, "seq": 2048, "precision": "bf16-mixed"}, "65GB")
 BRIEF = {"warmup": 2, "steps": 2}
 
@@ -189,19 +189,19 @@ def plot(args):
 
 
 def depth(args):
-    """tinyllama's layers, at its width on a GPU. The budget is a fifth of the way up from the smallest."""
+    """tinyllama's layers, at its width on a GPU. The three depths are planned at once."""
     model, flags = CASES["cpu" if args.device == "cpu" else "tinyllama"]
-    seconds = {}
     with Bench() as bench:
-        for layers in (11, 22, 44):
-            flags = {**flags, **BRIEF, "set": {"num_hidden_layers": layers}}
-            plain, refused = bench.run_grid(model, "graph", **flags, memory_budget="off,1").rows
-            smallest = int(re.search(r"(\d+) bytes", refused.reason)[1])
-            budget = smallest + (plain.graph.peak_bytes - smallest) // 5
-            graph = bench.run_grid(model, "graph", **flags, memory_budget=budget).rows[0].graph
-            seconds[layers] = graph.planning_s
-            print(f"{layers} layers, {len(graph.nodes):,} nodes: {graph.planning_s:.1f} s", flush=True)
-    return seconds[22] < 60 and seconds[44] < 2.5 * seconds[22]
+        plans = {n: contender.plan(bench, model, {**flags, "set": {"num_hidden_layers": n}}) for n in DEPTHS}
+    remotes = [contender.Remote(layers, "fx", *arguments) for layers, arguments in plans.items()]
+    for remote in remotes:
+        remote.start()
+        remote.send("planning_s")
+    seconds = [remote.receive() for remote in remotes]
+    for remote, taken in zip(remotes, seconds, strict=True):
+        remote.stop()
+        print(f"{remote.name} layers: {taken:.1f} s")
+    return seconds[1] < 60 and seconds[2] < 2.5 * seconds[1]
 
 
 def oom(args):

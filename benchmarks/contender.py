@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import gc
 import multiprocessing
 import os
@@ -88,6 +89,20 @@ class Contender:
         self.train(1)
         torch.cuda.empty_cache()
         return torch.cuda.max_memory_allocated()
+
+    def planning_s(self):
+        """For `trace_step`, with a budget a fifth above the smallest."""
+        parts = self.parts
+        trace = functools.partial(
+            stepbench.trace_step, parts.model, parts.optimizer, parts.batch, autocast=parts.autocast
+        )
+        try:
+            trace(memory_budget=1)
+        except stepbench.BudgetError as error:
+            budget = int(1.2 * error.smallest_bytes)
+        start = time.perf_counter()
+        trace(memory_budget=budget)
+        return time.perf_counter() - start
 
     def facts(self):
         if not self.loss.isfinite():
