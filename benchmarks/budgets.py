@@ -53,23 +53,34 @@ def curve(bench, model, flags, rounds):
     return [point(*key, found) for key, found in rows.items()]
 
 
-def compiled_points(bench, names, rounds):
-    """On a GPU. They compile at once, and are timed in turn."""
-    remotes = {}
-    for name in names:
-        arguments = contender.plan(bench, *CASES[name])
-        remotes |= {(name, share): contender.Remote(name, "default", *arguments) for share in COMPILE_SHARES}
+def compiled_points(remotes, rounds):
+    """Timed in turn. Each gives its memory back before the next."""
+    for _ in range(rounds):
+        for remote in remotes.values():
+            remote.ms["plain"].append(remote.ask("step_ms"))
+            remote.peak = remote.ask("peak_bytes")
+    for (name, share), remote in remotes.items():
+        remote.stop()
+        figures = {"failed": "see its traceback"} if remote.failed else spread(remote.ms["plain"])
+        yield name, {"kind": "torch.compile", "value": share, "peak": remote.peak, **figures}
+
+
+def compile_all():
+    with Bench() as bench:
+        plans = {name: contender.plan(bench, *CASES[name]) for wave in COMPILED_TOGETHER for name in wave}
+    remotes = {
+        (name, share): contender.Remote(name, "default", *arguments)
+        for name, arguments in plans.items()
+        for share in COMPILE_SHARES
+    }
     for (_, share), remote in remotes.items():
         remote.start()
         remote.send("limit_activations", share)
     for remote in remotes.values():
         remote.receive()
-    contender.measure(list(remotes.values()), "plain", rounds)
-    for (name, share), remote in remotes.items():
-        peak, times = remote.ask("peak_bytes"), remote.ms["plain"]
-        remote.stop()
-        figures = {"failed": "see its traceback"} if remote.failed else {"peak": peak, **spread(times)}
-        yield name, {"kind": "torch.compile", "value": share, **figures}
+    for wave in COMPILED_TOGETHER:
+        contender.measure([remote for remote in remotes.values() if remote.name in wave], "plain", rounds=0)
+    return remotes
 
 
 def spread(times):
@@ -149,11 +160,9 @@ def curves(args):
 
 def compiled(args):
     found = {}
-    with Bench() as bench:
-        for wave in COMPILED_TOGETHER:
-            for name, one in compiled_points(bench, wave, args.rounds):
-                found.setdefault(title(name), []).append(one)
-            args.out.write_text(json.dumps(found, indent=1))
+    for name, one in compiled_points(compile_all(), args.rounds):
+        found.setdefault(title(name), []).append(one)
+    args.out.write_text(json.dumps(found, indent=1))
     ran = [report(name, points) for name, points in found.items()]
     return all(ran)
 

@@ -178,7 +178,7 @@ class Remote:
     def __init__(self, name, way, *arguments):
         self.name, self.way, self.arguments = name, way, arguments
         self.ms, self.kernels = collections.defaultdict(list), []
-        self.ready_s = self.reserved = self.floor_ms = None
+        self.ready_s = self.reserved = self.peak = self.floor_ms = None
         self.left_out, self.failed = {}, False
 
     def start(self):

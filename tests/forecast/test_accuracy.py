@@ -43,10 +43,11 @@ def test_what_run_measured_is_predicted_in_every_phase(estimate, tmp_path, case)
 
 @pytest.mark.parametrize("case", recorded("h100-others", [26]))
 def test_a_mixture_of_experts_is_predicted(estimate, tmp_path, case):
-    # Measured with transformers 5.17. Under a later one the step differs, and the target must hold.
-    tolerance = 0.005 if version("transformers").startswith("5.17.") else 0.02
+    # The step keeps other tensors under transformers 5.27, so an H100 measured both.
+    later = {"forward": 4_824_336_384, "backward": 5_086_414_336, "optimizer": 2_892_395_520}
+    measured = case["by_phase"] if version("transformers").startswith("5.17.") else later
     (row,) = estimate(config_file(tmp_path, **case["config"]), **case["options"]).rows
-    assert row.memory.by_phase == pytest.approx(case["by_phase"], rel=tolerance)
+    assert row.memory.by_phase == pytest.approx(measured, rel=0.005)
     assert row.observed["routing"] == "even"
 
 

@@ -49,8 +49,11 @@ def vision(name, device):
 
 @pytest.mark.parametrize(("name", "budget"), [*((name, SMALLEST) for name in DROPOUT), ("gpt2", None)])
 def test_text_models_with_dropout_and_padding(device, name, budget):
+    # Without padding, eager drops the mask and gives grouped queries to another kernel, with other draws.
+    least = int(name == "llama" and device.type == "cuda")
+
     def batch(seed):
-        return text(seed, device, batch=4, length=32, padded=seed % 4)
+        return text(seed, device, batch=4, length=32, padded=least + seed % 4)
 
     pair = TracedPair(build(name, device, **DROPOUT[name]), batch(0), memory_budget=budget)
     pair.train(map(batch, range(8)))
