@@ -3,9 +3,12 @@
 from pathlib import Path
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from stepbench.core.files import write_atomically
+from stepbench.core.profiled import Profile
+from stepbench.core.record import Record
+from stepbench.core.watched import Watch
 
 FORMAT = 1
 
@@ -16,11 +19,6 @@ Verdict = Literal["faster", "slower", "same", "unclear"]
 Fits = Literal["yes", "no", "marginal"]
 PHASES = ("forward", "backward", "optimizer")
 KINDS = ("parameters", "gradients", "optimizer_state", "activations", "temporaries")
-
-
-class Record(BaseModel):
-    # Fields that a later release adds survive a load and a save.
-    model_config = ConfigDict(extra="allow", use_attribute_docstrings=True)
 
 
 class Timing(Record):
@@ -135,6 +133,8 @@ class Process(Record):
     forward_ms: list[float] | None = None
     backward_ms: list[float] | None = None
     optimizer_ms: list[float] | None = None
+    data_ms: list[float] | None = None
+    other_ms: list[float] | None = None
     updates: int | None = None
     """Timed steps in which the optimizer really updated the weights."""
     other_cpu_cores: float | None = None
@@ -247,6 +247,10 @@ class Row(Record):
     forward_ms: Timing | None = None
     backward_ms: Timing | None = None
     optimizer_ms: Timing | None = None
+    data_ms: Timing | None = None
+    """In `watch`, the wait for a step's batches."""
+    other_ms: Timing | None = None
+    """In `watch`, the rest of a step."""
     interval: Literal["across-processes", "within-process"] | None = None
     memory: Memory = Field(default_factory=Memory)
     versus_baseline: Comparison | None = None
@@ -289,6 +293,10 @@ class Row(Record):
     """In an estimate, the step time that the target's datasheet rates allow at best. No prediction."""
     graph: Graph | None = None
     """In `graph`, the analysis of the step."""
+    profile: Profile | None = None
+    """In `profile`, where the step's time goes, and why."""
+    watch: Watch | None = None
+    """In `watch`, how the script ended, and whether its memory grows."""
     log: str | None = None
     """The end of a failed process's output."""
 
