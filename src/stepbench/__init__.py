@@ -7,7 +7,7 @@ from stepbench.core.errors import BudgetError, StepbenchError, UnsupportedError,
 from stepbench.core.version import __version__
 
 if TYPE_CHECKING:
-    from stepbench.api import estimate, optim, run
+    from stepbench.api import estimate, optim, profile, run
     from stepbench.core.results import Graph, Results, Row
     from stepbench.core.store import load
     from stepbench.inprocess.compiled import CompiledStep, compile_step
@@ -30,6 +30,7 @@ __all__ = [
     "load",
     "measure",
     "optim",
+    "profile",
     "run",
     "trace_step",
 ]
@@ -46,6 +47,7 @@ _HOMES = {
     "load": "core.store",
     "measure": "inprocess.measure",
     "optim": "api",
+    "profile": "api",
     "run": "api",
     "trace_step": "inprocess.traced",
 }

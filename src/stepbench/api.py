@@ -44,6 +44,7 @@ def run(
     device: object = None,
     out: str | Path | None = None,
     resume: bool | None = None,
+    trace: str | Path | None = None,
     config: str | Path | None = None,
     rounds: int | None = None,
     warmup: int | None = None,
@@ -136,6 +137,49 @@ def estimate(
     bytes, or text such as "40GB".
     """
     return _study("estimate", **locals())
+
+
+def profile(
+    *models: str | Path,
+    batch: int | str | None = None,
+    seq: int | str | None = None,
+    image_size: int | str | None = None,
+    audio_seconds: float | str | None = None,
+    padding: float | str | None = None,
+    phases: str | None = None,
+    precision: str | None = None,
+    attention: str | None = None,
+    compile: str | None = None,
+    fullgraph: bool | None = None,
+    optimizer: str | None = None,
+    optimizer_arg: Assignments = None,
+    optimizer_impl: str | None = None,
+    train: str | None = None,
+    checkpointing: bool | str | None = None,
+    memory_budget: int | str | None = None,
+    accumulate: int | str | None = None,
+    clip: float | str | None = None,
+    loss: str | None = None,
+    set: Assignments = None,
+    trace: str | Path | None = None,
+    memory_snapshot: str | Path | None = None,
+    device: object = None,
+    out: str | Path | None = None,
+    config: str | Path | None = None,
+    warmup: int | None = None,
+    steps: int | None = None,
+    timeout: float | None = None,
+    seed: int | None = None,
+    weights: str | None = None,
+    trust_remote_code: bool | None = None,
+    dry_run: bool | None = None,
+    progress: bool = True,
+) -> Results:
+    """Find where one variant of one model spends its step, and why. See the row's `profile`.
+
+    The keywords are the flags of `stepbench profile`, and behave as those of `run`.
+    """
+    return _study("profile", **locals())
 
 
 def _study(command: Command, models: Sequence[Any], progress: bool, **options: Any) -> Results:

@@ -9,11 +9,13 @@ from stepbench.cli.quiet import import_numerics_without_threads
 from stepbench.core.settings import SETTINGS, flag
 from stepbench.study.commands import AXES_OF, SETTINGS_OF, Command
 
+_LISTS, _ONE_VALUE = "Each takes a comma list. The grid is their product.", "Each takes one value."
+
 
 def add_arguments(
     parser: argparse.ArgumentParser, command: Command, own_help: Mapping[str, str] | None = None
 ) -> list[str]:
-    parser.usage = f"stepbench {command} MODEL... [axes] [settings]"
+    parser.usage = f"stepbench {command} MODEL{'...' * (command != 'profile')} [axes] [settings]"
     parser.add_argument(
         "models",
         nargs="*",
@@ -21,12 +23,13 @@ def add_arguments(
         help="a preset, a Hub id, a model folder, a config.json, hf:Class, timm:name, torchbench:name, "
         "file.py:function, @file or @suite:name",
     )
-    axes = parser.add_argument_group("axes", "Each takes a comma list. The grid is their product.")
+    axes = parser.add_argument_group("axes", _ONE_VALUE if command == "profile" else _LISTS)
     for name in AXES_OF[command]:
         _add(axes, name, AXES[name].metavar, (own_help or {}).get(name, AXES[name].help), "append")
     settings = parser.add_argument_group("settings")
     for name in SETTINGS_OF[command]:
-        _add(settings, name, SETTINGS[name].metavar, (own_help or {}).get(name, SETTINGS[name].help), "store")
+        metavar = "FILE.json" if (command, name) == ("profile", "trace") else SETTINGS[name].metavar
+        _add(settings, name, metavar, (own_help or {}).get(name, SETTINGS[name].help), "store")
     _add(settings, "config", "FILE.yaml", "the same keys as the flags; flags win", "store")
     return [flag(name) for name in (*AXES_OF[command], *SETTINGS_OF[command], "config")]
 

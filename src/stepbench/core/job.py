@@ -67,7 +67,17 @@ class GraphJob(BaseModel):
     variant: Variant
 
 
-Job = MachineJob | ModelJob | DoctorJob | RowJob | EstimateJob | GraphJob
+class ProfileJob(BaseModel):
+    task: Literal["profile"] = "profile"
+    settings: Settings
+    id: str
+    model: ModelSpec
+    variant: Variant
+    given: list[str]  # the axes, and
+    flags: list[str]  # the settings, that a remedy's command must repeat
+
+
+Job = MachineJob | ModelJob | DoctorJob | RowJob | EstimateJob | GraphJob | ProfileJob
 
 
 class ModelFacts(BaseModel):

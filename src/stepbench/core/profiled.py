@@ -34,7 +34,6 @@ class ModuleTime(Record):
     """With * for a layer's number: the figures are of all layers together."""
     forward_ms: float
     backward_ms: float
-    optimizer_ms: float
 
 
 class Synchronisation(Record):
@@ -43,6 +42,8 @@ class Synchronisation(Record):
     line: str
     code: str | None = None
     calls: int
+    in_own_code: bool = False
+    """Else in an installed library."""
 
 
 class Diagnosis(Record):

@@ -49,6 +49,9 @@ class Settings:
     trace: Path | None = _setting(
         None, _path, "DIR", "write a Chrome trace of each row, from a separate pass"
     )
+    memory_snapshot: Path | None = _setting(
+        None, _path, "FILE.pickle", "write a CUDA memory snapshot, for pytorch.org/memory_viz"
+    )
     rounds: int | None = _setting(
         None, parse.integer(1, 1000), "N", "processes per row (default: 3 to 10, until the verdict is clear)"
     )

@@ -12,15 +12,15 @@ from torch import nn
 OUTSIDE = "(loss and top level)"
 
 
-def _family(name: str, module: nn.Module) -> str:
+def family(name: str, class_name: str) -> str:
     """One name for the same module in every layer."""
-    family = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
-    return f"{family} ({type(module).__name__})" if family.endswith("*") else family or OUTSIDE
+    folded = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    return f"{folded} ({class_name})" if folded.endswith("*") else folded or OUTSIDE
 
 
 class Owners:
-    def __init__(self, model: nn.Module, name_of: Callable[[str, nn.Module], str] = _family) -> None:
-        self._names = {id(module): name_of(name, module) for name, module in model.named_modules()}
+    def __init__(self, model: nn.Module, name_of: Callable[[str, str], str] = family) -> None:
+        self._names = {id(one): name_of(name, type(one).__name__) for name, one in model.named_modules()}
         self._model = model
         self._running = [OUTSIDE]
         # Autograd numbers its nodes in order, so the backward pass can look up who made one.

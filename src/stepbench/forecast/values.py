@@ -17,8 +17,8 @@ from stepbench.forecast.phantoms import Layout
 aten = torch.ops.aten
 TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 
-_MACHINERY = (TORCH_FOLDER, str(Path(__file__).parents[1]) + "/", contextlib.__file__, "<")
-_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+MACHINERY = (TORCH_FOLDER, str(Path(__file__).parents[1]) + "/", contextlib.__file__, "<")
+LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # What these read steers arithmetic alone, and no size.
 _HARMLESS_READERS = tuple(TORCH_FOLDER + name for name in ("nn/init.py", "optim/"))
 
@@ -37,10 +37,10 @@ class Values(enum.IntEnum):
 
 def reader(frames: traceback.StackSummary | None = None) -> str:
     """The line of the model or the loss that is running and, if a library's, the user's that led there."""
-    outside = [one for one in frames or traceback.extract_stack() if not one.filename.startswith(_MACHINERY)]
+    outside = [one for one in frames or traceback.extract_stack() if not one.filename.startswith(MACHINERY)]
     if not outside:
         return "the step"
-    line, users = outside[-1], [one for one in outside if not one.filename.startswith(_LIBRARIES)]
+    line, users = outside[-1], [one for one in outside if not one.filename.startswith(LIBRARIES)]
     text = f"{Path(line.filename).name}:{line.lineno}" + (f" (`{line.line}`)" if line.line else "")
     if users and users[-1] is not line:
         text += f", reached from {Path(users[-1].filename).name}:{users[-1].lineno},"
@@ -51,7 +51,7 @@ def is_harmless_read() -> bool:
     for frame in reversed(traceback.extract_stack()):
         if frame.filename.startswith(_HARMLESS_READERS):
             return True
-        if not frame.filename.startswith(_MACHINERY):
+        if not frame.filename.startswith(MACHINERY):
             break
     return False
 

@@ -110,7 +110,7 @@ def _require_no_memory(subject: Subject, batch: Any, first: Trace, changed: str)
 def _trace_once(subject: Subject, batch: Any, state: State) -> Trace:
     model, optimizer = subject.model, subject.optimizer
     names = state.labels | {t: name for name, t in (*model.named_buffers(), *model.named_parameters())}
-    owners = Owners(model, name_of=lambda name, module: name or OUTSIDE)
+    owners = Owners(model, name_of=lambda name, _: name or OUTSIDE)
     recorder = Recorder(subject.device, names, owners.current)
     for tensor in (*model.parameters(), *model.buffers()):
         recorder.value_of(tensor)

@@ -5,19 +5,16 @@ The profiler sees into compiled code and CUDA graphs, which a dispatch mode does
 
 import os
 from dataclasses import dataclass
-from pathlib import Path
+from typing import Any
 
-import torch
 from torch.autograd.profiler import profile, record_function
 
-from stepbench.core.errors import StepbenchError
-from stepbench.meters.clock import MarkedStep, no_mark, synchronize
+from stepbench.meters.clock import MarkedStep, no_mark
 
-_MARK = "stepbench::end_of_"
+END_OF = "stepbench::end_of_"
 _LEAD_IN = "lead-in"
 _ALLOCATION = "[memory]"
 _TRANSFERS = ("Memcpy", "Memset")
-_TRACED_STEPS = 3
 _SILENT = "6"  # or the profiler logs each start and stop to stderr
 
 # Operators, then the GPU kernels behind them: a graph's replay calls no operator.
@@ -48,26 +45,29 @@ class Trace:
         return any(name.startswith(("cudaGraphLaunch", "cuGraphLaunch")) for name in self.names)
 
 
-def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool, lead_in: bool = True) -> Trace:
-    def mark(phase: str) -> None:
-        with record_function(_MARK + phase):
-            pass
+def mark_end(phase: str) -> None:
+    with record_function(END_OF + phase):
+        pass
 
+
+def profiler(gpu_kernels: bool, **options: Any) -> profile:
     os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
-    with profile(
-        profile_memory=cpu_memory, use_device="cuda" if gpu_kernels else None, use_kineto=True
-    ) as run:
+    return profile(use_device="cuda" if gpu_kernels else None, use_kineto=True, **options)
+
+
+def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool, lead_in: bool = True) -> Trace:
+    with profiler(gpu_kernels, profile_memory=cpu_memory) as run:
         if cpu_memory:
             if lead_in:  # the profiler reports a free only if it saw the allocation, perhaps a step before
                 step(no_mark)
-            mark(_LEAD_IN)
-        step(mark)
+            mark_end(_LEAD_IN)
+        step(mark_end)
     # The raw events: building the profiler's own tree of them takes seconds.
     events = [(event.name(), event) for event in run.kineto_results.events()]  # type: ignore[union-attr]
     timeline = [
-        (event.start_ns(), event.nbytes() if name == _ALLOCATION else name.removeprefix(_MARK))
+        (event.start_ns(), event.nbytes() if name == _ALLOCATION else name.removeprefix(END_OF))
         for name, event in (events if cpu_memory else ())
-        if (name == _ALLOCATION or name.startswith(_MARK)) and event.device_type().name == "CPU"
+        if (name == _ALLOCATION or name.startswith(END_OF)) and event.device_type().name == "CPU"
     ]
     timeline.sort(key=lambda entry: entry[0])
     allocations = [what for _, what in timeline]
@@ -79,16 +79,3 @@ def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool, lead_in
         for name, event in events
     )
     return Trace(frozenset(name for name, _ in events), allocations[first:], kernels or None)
-
-
-def save_chrome_trace(step: MarkedStep, device: torch.device, path: Path) -> Path:
-    os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
-    with profile(use_device="cuda" if device.type == "cuda" else None, use_kineto=True) as run:
-        for number in range(1, _TRACED_STEPS + 1):
-            with record_function(f"step {number}"):
-                step(no_mark)
-        synchronize(device)
-    run.export_chrome_trace(str(path))
-    if not path.is_file():  # the profiler only logs that
-        raise StepbenchError(f"cannot write the trace {path}.")
-    return path

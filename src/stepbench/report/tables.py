@@ -36,9 +36,12 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style=style)
 
 
-def print_notes(console: Console, notes: Sequence[tuple[str, str]], title: str = "") -> None:
+def print_notes(
+    console: Console, notes: Sequence[tuple[str, str]], title: str = "", gap: bool = True
+) -> None:
     if notes:
-        console.print()
+        if gap:
+            console.print()
         if title:
             console.print(plain(title, "bold"))
         grid = Table.grid(padding=(0, 2))

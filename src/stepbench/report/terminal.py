@@ -11,6 +11,7 @@ from stepbench.report.estimates import print_estimates
 from stepbench.report.graphs import print_graphs
 from stepbench.report.labels import Labels, count, groups, ratio, with_interval, with_margin
 from stepbench.report.notes import notes
+from stepbench.report.profiles import print_profile
 from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 
 
@@ -25,6 +26,9 @@ def print_results(results: Results, console: Console) -> None:
     console.print()
     if results.command == "graph":
         print_graphs(rows, labels, number, console)
+        return
+    if results.command == "profile":
+        print_profile(rows[0], labels, console)
         return
     main: list[Column[Row]] = [
         number,

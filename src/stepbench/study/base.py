@@ -18,6 +18,8 @@ from stepbench.study.progress import Listener
 from stepbench.study.request import Request
 from stepbench.study.survey import preload_for_rows, survey
 
+_NOT_SAVED = ("out", "trace", "memory_snapshot", "resume", "dry_run")
+
 
 class GridStudy(abc.ABC):
     """`results` is kept whole at every moment, so it is of use after Ctrl-C too."""
@@ -31,8 +33,7 @@ class GridStudy(abc.ABC):
             if self._settings.out
             else None
         )
-        if self._settings.trace and not self._settings.dry_run:
-            prepare_trace_folder(self._settings.trace)
+        self._prepare_files()
         self.planned_rows: list[Row] = []
         self.results = Results(
             command=request.command,
@@ -40,10 +41,15 @@ class GridStudy(abc.ABC):
             settings={
                 name: value
                 for name, value in dataclasses.asdict(self._settings).items()
-                if name in SETTINGS_OF[request.command] and name not in ("out", "trace", "resume", "dry_run")
+                if name in SETTINGS_OF[request.command] and name not in _NOT_SAVED
             },
             rows=[],
         )
+
+    def _prepare_files(self) -> None:
+        """Those beside --out."""
+        if self._settings.trace and not self._settings.dry_run:
+            prepare_trace_folder(self._settings.trace)
 
     def run(self, launcher: Launcher | None = None) -> Results:
         """A launcher that is passed in stays open, so that several studies can share its imports."""

@@ -4,6 +4,7 @@ from stepbench.study.base import GridStudy
 from stepbench.study.commands import Command
 from stepbench.study.estimates import EstimateStudy
 from stepbench.study.graphs import GraphStudy
+from stepbench.study.profiles import ProfileStudy
 from stepbench.study.runner import Study
 
 STUDY_OF: dict[Command, type[GridStudy]] = {
@@ -11,4 +12,5 @@ STUDY_OF: dict[Command, type[GridStudy]] = {
     "optim": Study,
     "estimate": EstimateStudy,
     "graph": GraphStudy,
+    "profile": ProfileStudy,
 }

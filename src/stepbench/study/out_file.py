@@ -24,17 +24,17 @@ def prepare_trace_folder(folder: Path) -> None:
 
 
 class OutFile:
-    def __init__(self, path: Path, resume: bool, notify: Callable[[str], None]) -> None:
+    def __init__(self, path: Path, resume: bool, notify: Callable[[str], None], flag: str = "--out") -> None:
         self._path, self._notify = path, notify
         try:
             exists = path.exists()
             if exists and not path.is_file():
-                raise UsageError(f"--out {path} is not a regular file. Name one, such as results.json.")
+                raise UsageError(f"{flag} {path} is not a regular file. Name a file.")
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
         except FileNotFoundError:
-            raise UsageError(f"--out {path}: the folder {path.parent} does not exist.") from None
+            raise UsageError(f"{flag} {path}: the folder {path.parent} does not exist.") from None
         except OSError as error:
-            raise UsageError(f"--out {path}: cannot write there: {error.strerror}.") from None
+            raise UsageError(f"{flag} {path}: cannot write there: {error.strerror}.") from None
         occupied = exists and path.stat().st_size > 0
         self._earlier = load(path) if resume and occupied else None
         self._must_set_aside = occupied and not resume
@@ -72,11 +72,14 @@ class OutFile:
                 "Give the same models and axes as before, or more."
             )
 
+    def make_room(self) -> None:
+        if self._must_set_aside:
+            self._set_aside(self._path)
+            self._must_set_aside = False
+
     def save(self, results: Results) -> None:
         try:
-            if self._must_set_aside:
-                self._set_aside(self._path)
-                self._must_set_aside = False
+            self.make_room()
             results.save(self._path)
         except OSError as error:
             raise StepbenchError(f"cannot save {self._path}: {error.strerror}.") from None

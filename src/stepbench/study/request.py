@@ -82,11 +82,20 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
     specs = list(dict.fromkeys(spec for model in models for spec in expand(str(model))))
     require_small_grid([len(specs), *map(len, axes.values())])
     request = Request(command, specs, axes, Settings(**settings))
+    if command == "profile":
+        _require_one_variant(request)
     if request.settings.resume and request.settings.out is None:
         raise UsageError("--resume needs --out, the file to go on with.")
     if request.settings.max_batch and not (request.settings.gpu or request.settings.gpu_memory):
         raise UsageError("--max-batch needs --gpu or --gpu-memory.")
     return request
+
+
+def _require_one_variant(request: Request) -> None:
+    several = [flag(name) for name, values in request.axes.items() if len(values) > 1]
+    if several or len(request.models) > 1:
+        what = f"value for {several[0]}" if several else "model"
+        raise UsageError(f"profile takes one {what}. `stepbench run --trace DIR` traces each row of a grid.")
 
 
 def _read_config(path: Path, known: list[str]) -> dict[str, Any]:

@@ -30,6 +30,8 @@ class Study(GridStudy):
         ledger = Ledger(self.results, planned, self._settings.rounds, earlier)
         self.planned_rows = ledger.rows
         self._listener.planned(ledger.rows)
+        if self._settings.trace and (kept := sum(bool(row.processes) for row in ledger.rows)):
+            self._listener.notice(f"--resume does not trace the {kept} rows that it keeps again.")
         compiles = not self._settings.dry_run and any(uses_compiler(entry.variant) for entry in planned)
         preload_for_rows(self._request, launcher, compiles)
         self._foresee(launcher, facts, ledger)

@@ -15,7 +15,7 @@ from stepbench.axes import attention, checkpointing, compile, loss, optimizer, p
 from stepbench.axes.phases import has_backward, has_update
 from stepbench.core.errors import UnsupportedError, UsageError
 from stepbench.core.model_spec import ModelSpec
-from stepbench.core.results import Variant
+from stepbench.core.results import Row, Variant
 from stepbench.core.settings import Settings
 from stepbench.worker.fast_step import FastStep
 from stepbench.worker.fx_step import FxStep
@@ -32,6 +32,9 @@ class Assembly:
     variant: Variant  # with what only building could settle filled in
     observed: dict[str, Any]
     warnings: list[str]
+
+    def row(self, id: str, model: str) -> Row:
+        return Row(id=id, model=model, variant=self.variant, observed=self.observed, warnings=self.warnings)
 
 
 def seed_everything(seed: int) -> None:

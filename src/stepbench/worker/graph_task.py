@@ -24,15 +24,9 @@ def graph_row(job: GraphJob) -> Outcome:
         step = assembly.step
         assert isinstance(step, FxStep)
         analysis = step.graph.analysis
-        row = Row(
-            id=job.id,
-            model=job.model.name,
-            variant=assembly.variant,
-            observed=assembly.observed,
-            warnings=assembly.warnings,
-            check=Check(verdict="skipped", reason="`run --compile off,fx` compares it with the plain step."),
-            graph=analysis,
-        )
+        row = assembly.row(job.id, job.model.name)
+        row.check = Check(verdict="skipped", reason="`run --compile off,fx` compares it with the plain step.")
+        row.graph = analysis
         count_work(row, step)
         if alone := [node.operator for node in analysis.nodes if node.time_ms is None]:
             row.warnings.append(

@@ -4,6 +4,7 @@ import contextlib
 import math
 import statistics
 from collections.abc import Iterator, Mapping
+from pathlib import Path
 
 import torch
 
@@ -12,7 +13,7 @@ from stepbench.axes.phases import has_backward
 from stepbench.core.errors import UnsupportedError, summary
 from stepbench.core.numbers import size
 from stepbench.core.results import PHASES, Check, Compilation, Memory, Row
-from stepbench.meters import compiler, memory
+from stepbench.meters import chrome, compiler, memory
 from stepbench.meters.clock import synchronize
 from stepbench.meters.flops import FlopCounter
 from stepbench.meters.nvml import Gpu
@@ -28,14 +29,37 @@ _NOTABLY_UNUSED = 0.05
 _OPEN_ATTENTION = (None, "eager", "sdpa")  # whose operators PyTorch's dispatcher sees
 
 
-def inspect_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_process: bool) -> None:
+def inspect_step(
+    row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_process: bool, traces: Path | None = None
+) -> None:
     """Fill in everything about the row that is not a time."""
+    sdpa_kernels = count_and_measure(row, step, timed, gpu, own_process)
+    if traces:
+        record_trace(row, step, timed, traces / f"{row.id}.json")
+    count_flops(row, step, sdpa_kernels)
+
+
+def count_and_measure(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_process: bool) -> list[str]:
+    """Returns the SDPA kernels that ran."""
     count_work(row, step)
     row.check = _finiteness(step, timed)
-    trace = measure_step(row, step, timed, gpu, own_process)
+    return measure_step(row, step, timed, gpu, own_process).sdpa_kernels
+
+
+def record_trace(row: Row, step: Step, timed: Timed, path: Path | None) -> chrome.Event:
+    is_plain = row.variant["compile"] == "off" and (
+        not timed.compiled.graphs or row.variant["optimizer_impl"] == "compiled"
+    )
+    step_ms = statistics.median(timed.process.step_ms)
+    trace = chrome.record(step, step.device, step_ms, step.model if is_plain else None)
+    row.trace = chrome.save(trace, path) if path else None
+    return trace
+
+
+def count_flops(row: Row, step: Step, sdpa_kernels: list[str]) -> None:
+    """Last, since it needs the room of the step's CUDA graphs. It settles the attention kernel too."""
     step.release_graphs()
-    saw_sdpa = _count_flops(row, step)
-    record_attention(row, step, trace.sdpa_kernels, saw_sdpa)
+    record_attention(row, step, sdpa_kernels, saw_sdpa=_count_flops(row, step))
 
 
 def measure_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_process: bool) -> Trace:

@@ -17,9 +17,8 @@ from stepbench.core.settings import Settings
 from stepbench.meters import compiler, memory
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.nvml import Gpu
-from stepbench.meters.trace import save_chrome_trace
 from stepbench.worker.assemble import Assembly, seed_everything
-from stepbench.worker.inspection import all_finite, record_compilation, trace_with_memory
+from stepbench.worker.inspection import all_finite, record_compilation, record_trace, trace_with_memory
 from stepbench.worker.step import Step
 from stepbench.worker.timing import Timed
 from stepbench.workloads.workload import model_loss
@@ -120,7 +119,7 @@ def inspect_optimizer(
     elif row.variant["optimizer_impl"] == "loop":
         row.check.reason = "it is what the other implementations are checked against."
     if traces:
-        row.trace = str(save_chrome_trace(step, step.device, traces / f"{row.id}.json"))
+        record_trace(row, step, timed, traces / f"{row.id}.json")
 
 
 @contextlib.contextmanager

@@ -65,18 +65,12 @@ def _measure(job: RowJob, assembly: Assembly, gpu: Gpu | None) -> tuple[Row, "we
     step = assembly.step
     timed = time_step(step, job.settings.warmup, job.settings.steps, gpu, own_process=True)
     timed.process.cold = job.cold
-    row = Row(
-        id=job.id,
-        model=job.model.name,
-        variant=assembly.variant,
-        observed=assembly.observed,
-        warnings=assembly.warnings + timed.warnings,
-        processes=[timed.process],
-    )
+    row = assembly.row(job.id, job.model.name)
+    row.processes, row.warnings = [timed.process], row.warnings + timed.warnings
     if job.inspect and isinstance(step, OptimizerStep):
         inspect_optimizer(row, step, timed, gpu, job.settings.trace)
     elif job.inspect:
-        inspect_step(row, step, timed, gpu, own_process=True)
+        inspect_step(row, step, timed, gpu, own_process=True, traces=job.settings.trace)
     return row, weakref.ref(next(step.model.parameters(), torch.empty(0)))
 
 

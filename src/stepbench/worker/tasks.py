@@ -13,13 +13,23 @@ from pydantic import TypeAdapter
 
 from stepbench.core.errors import StepbenchError
 from stepbench.core.files import write_atomically
-from stepbench.core.job import DoctorJob, EstimateJob, GraphJob, Job, MachineJob, ModelJob, Outcome
+from stepbench.core.job import (
+    DoctorJob,
+    EstimateJob,
+    GraphJob,
+    Job,
+    MachineJob,
+    ModelJob,
+    Outcome,
+    ProfileJob,
+)
 from stepbench.core.protocol import JOB_FILE, OUTCOME_FILE
 from stepbench.worker.describe import describe_machine, describe_model
 from stepbench.worker.doctor import examine
 from stepbench.worker.estimate_task import estimate_row
 from stepbench.worker.failures import classify
 from stepbench.worker.graph_task import graph_row
+from stepbench.worker.profile_task import profile_row
 from stepbench.worker.row_task import run_row
 
 _JOB: TypeAdapter[Job] = TypeAdapter(Job)
@@ -50,6 +60,8 @@ def _outcomes(job: Job) -> Iterator[Outcome]:
         yield Outcome(row=estimate_row(job))
     elif isinstance(job, GraphJob):
         yield graph_row(job)
+    elif isinstance(job, ProfileJob):
+        yield profile_row(job)
     else:
         yield from run_row(job)
 

@@ -25,7 +25,7 @@ def _activate(raw, scale, cap, CAPPED: tl.constexpr):
 
 
 @triton.jit
-def _forward(
+def _cross_entropy_forward(
     logits,
     targets,
     losses,
@@ -65,7 +65,7 @@ def _forward(
 
 
 @triton.jit
-def _backward(
+def _cross_entropy_backward(
     logits,
     targets,
     upstream,
@@ -97,13 +97,13 @@ def _arguments(logits: Tensor, options: Options) -> tuple[object, ...]:
 
 def forward(logits: Tensor, targets: Tensor, losses: Tensor, log_sums: Tensor, options: Options) -> None:
     block = min(_BLOCK, triton.next_power_of_2(logits.shape[1]))
-    _forward[(len(logits),)](
+    _cross_entropy_forward[(len(logits),)](
         logits, targets, losses, log_sums, *_arguments(logits, options), block, num_warps=_WARPS
     )
 
 
 def backward(logits: Tensor, targets: Tensor, upstream: Tensor, log_sums: Tensor, options: Options) -> None:
     block = min(_BLOCK, triton.next_power_of_2(logits.shape[1]))
-    _backward[len(logits), triton.cdiv(logits.shape[1], block)](
+    _cross_entropy_backward[len(logits), triton.cdiv(logits.shape[1], block)](
         logits, targets, upstream, log_sums, *_arguments(logits, options), block, num_warps=_WARPS
     )

@@ -1,0 +1,37 @@
+"""The command that runs a variant, to paste into a shell."""
+
+import json
+import re
+import shlex
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from stepbench.axes import AXES
+from stepbench.axes.base import KeyedAxis
+from stepbench.core import parse
+from stepbench.core.settings import flag
+
+
+def run_command(model: str, values: Mapping[str, Any], settings: Sequence[str] = ()) -> str:
+    """A tuple holds several values to compare, also within `set`."""
+    words = [word for name in AXES if name in values for word in _words(name, values[name])]
+    return shlex.join(["stepbench", "run", model, *words, *settings])
+
+
+def _words(name: str, value: Any) -> Iterator[str]:
+    if isinstance(AXES[name], KeyedAxis):
+        for key, item in value.items():
+            yield from (flag(name), f"{key}={','.join(map(_literal, _several(item)))}")
+    elif AXES[name].metavar is None:
+        yield from [flag(name)] * bool(value)
+    elif value is not None:
+        yield from (flag(name), ",".join(dict.fromkeys(map(str, _several(value)))))
+
+
+def _several(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _literal(value: Any) -> str:
+    is_word = isinstance(value, str) and re.fullmatch(r"[\w./-]+", value) and parse.literal(value) == value
+    return value if is_word else json.dumps(value, separators=(",", ":"))

@@ -1,0 +1,140 @@
+"""A few steps under the profiler, as a Chrome trace with a named range for each phase."""
+
+import bisect
+import contextlib
+import gzip
+import json
+import re
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+from torch.autograd.profiler import record_function
+
+from stepbench.core.errors import StepbenchError
+from stepbench.core.files import write_atomically
+from stepbench.meters.clock import MarkedStep, no_mark, synchronize
+from stepbench.meters.trace import END_OF, mark_end, profiler
+
+Event = dict[str, Any]
+
+STEP, PHASE, MODULE = "step", "phase", "module"  # in the `stepbench` argument of our ranges
+ON_GPU = ("kernel", "gpu_memcpy", "gpu_memset")
+CUDA_CALLS = ("cuda_runtime", "cuda_driver")
+
+_OURS = re.compile(rf"stepbench::({STEP}|{MODULE}) (.*)")
+_STEPS, _SLOW_STEP_MS = 3, 2000.0
+
+
+def record(step: MarkedStep, device: torch.device, step_ms: float, model: nn.Module | None) -> Event:
+    """With `model`, its modules get ranges too. Their hooks would make a compiled one compile again."""
+    modules = _module_ranges(model) if model is not None else contextlib.nullcontext()
+    with modules, profiler(device.type == "cuda", record_shapes=True) as run:
+        with record_function("warm-up"):  # the profiler's own start-up falls in this one
+            step(no_mark)
+        for number in range(1 if step_ms >= _SLOW_STEP_MS else _STEPS):
+            with record_function(f"stepbench::{STEP} step {number + 1}"):
+                step(mark_end)
+        synchronize(device)
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder) / "trace.json"
+        run.export_chrome_trace(str(path))
+        try:
+            trace: Event = json.loads(path.read_text(encoding="utf-8", errors="replace"), strict=False)
+        except (OSError, ValueError) as error:
+            raise StepbenchError(f"PyTorch's profiler wrote no readable trace: {error}") from None
+    trace.pop("traceName", None)  # the temporary file's
+    trace["traceEvents"] = with_ranges(trace["traceEvents"])
+    return trace
+
+
+def save(trace: Event, path: Path) -> str:
+    text = json.dumps(trace, separators=(",", ":"))
+    try:
+        write_atomically(path, gzip.compress(text.encode()) if path.suffix == ".gz" else text)
+    except OSError as error:
+        raise StepbenchError(f"cannot write the trace {path}: {error.strerror}.") from None
+    return str(path)
+
+
+def ranges(events: list[Event], role: str) -> list[Event]:
+    """Ours on the host, in order."""
+    found = (one for one in events if one.get("args", {}).get("stepbench") == role)
+    return sorted(found, key=lambda one: one["ts"])
+
+
+def containing(ordered: list[Event], time: float) -> Event | None:
+    at = bisect.bisect_right(ordered, time, key=lambda one: one["ts"]) - 1
+    return ordered[at] if at >= 0 and time <= ordered[at]["ts"] + ordered[at]["dur"] else None
+
+
+def with_ranges(events: list[Event]) -> list[Event]:
+    """A step names a phase only as it ends, so its marks become ranges afterwards."""
+    kept, marks = [], []
+    for event in events:
+        name, on_host = str(event.get("name")), event.get("cat") != "gpu_user_annotation"
+        if name.startswith(END_OF):
+            marks += [event] * on_host
+        elif not (ours := _OURS.fullmatch(name)):
+            kept.append(event)
+        elif on_host:  # the profiler's copies on the GPU miss what autograd's thread launches
+            kept.append({**event, "name": ours[2], "args": {**event.get("args", {}), "stepbench": ours[1]}})
+    steps, phases = ranges(kept, STEP), list[Event]()
+    for mark in sorted(marks, key=lambda one: one["ts"]):
+        if step := containing(steps, mark["ts"]):
+            start = max(step["ts"], phases[-1]["ts"] + phases[-1]["dur"] if phases else 0) + 0.001
+            name = mark["name"].removeprefix(END_OF)
+            phases.append(_range(name, "user_annotation", step, start, mark["ts"], stepbench=PHASE))
+    return [*kept, *phases, *_on_streams(kept, phases)]
+
+
+def launches_in(events: list[Event]) -> dict[int, Event]:
+    """CUDA's calls, by the number that they share with their work on the GPU."""
+    calls = (one for one in events if one.get("cat") in CUDA_CALLS and "correlation" in one.get("args", {}))
+    return {one["args"]["correlation"]: one for one in calls}
+
+
+def _on_streams(events: list[Event], phases: list[Event]) -> Iterator[Event]:
+    """Each phase again on the GPU, over the work that it launched."""
+    launches, launched = launches_in(events), dict[tuple[object, ...], list[Event]]()
+    for event in events:
+        launch = event.get("cat") in ON_GPU and launches.get(event["args"].get("correlation"))
+        if launch and (phase := containing(phases, launch["ts"])):
+            launched.setdefault((phase["name"], phase["ts"], event["pid"], event["tid"]), []).append(event)
+    for (name, *_), work in launched.items():
+        start, end = min(one["ts"] for one in work), max(one["ts"] + one["dur"] for one in work)
+        # Wider than the profiler's own ranges there, so that a viewer nests those within it.
+        yield _range(str(name), "gpu_user_annotation", work[0], start - 0.002, end + 0.002)
+
+
+def _range(name: str, category: str, track: Event, start: float, end: float, **args: str) -> Event:
+    place = {"pid": track["pid"], "tid": track["tid"], "ts": round(start, 3), "dur": round(end - start, 3)}
+    return {"ph": "X", "cat": category, "name": name, **place, "args": args}
+
+
+@contextlib.contextmanager
+def _module_ranges(model: nn.Module) -> Iterator[None]:
+    def label(name: str, module: nn.Module) -> str:
+        # The profiler writes names into its JSON as they are.
+        return re.sub(r'["\\\x00-\x1f]', "_", f"stepbench::{MODULE} {name} ({type(module).__name__})")
+
+    labels = {id(module): label(name, module) for name, module in model.named_modules() if name}
+    running: list[record_function] = []
+
+    def enter(module: nn.Module, *_: Any) -> None:
+        if id(module) in labels:
+            running.append(record_function(labels[id(module)]).__enter__())
+
+    def leave(module: nn.Module, *_: Any) -> None:
+        if id(module) in labels:
+            running.pop().__exit__(None, None, None)
+
+    hooks = nn.modules.module
+    with (
+        hooks.register_module_forward_pre_hook(enter),
+        hooks.register_module_forward_hook(leave, always_call=True),
+    ):
+        yield

@@ -1,0 +1,84 @@
+"""What limits the step: the host, the memory's bandwidth, or arithmetic."""
+
+from stepbench.core.numbers import figure
+from stepbench.core.profiled import Diagnosis
+from stepbench.profiling.case import Case
+
+_IDLE = 0.25
+_LONG_OPERATOR_US, _IN_LONG_OPERATORS = 50.0, 1 / 3
+_ARITHMETIC, _TRAFFIC = 0.6, 0.4  # of the kernels' time
+# A product that uses each entry less often than this waits for memory on any such device.
+_THIN_REUSE = {"kernel": 32, "operator": 4}
+
+
+def bound(case: Case) -> Diagnosis | None:
+    """At most one holds."""
+    if found := _launch_bound(case):
+        return found
+    limit = _THIN_REUSE[case.profile.unit]
+    thin = case.ms(lambda one: (product := one.product) and product.reuse < limit)
+    thin = min(thin, case.of_kinds("matrix product"))  # some lie within attention
+    arithmetic = case.of_kinds("matrix product", "attention") - thin
+    traffic = case.of_kinds("elementwise", "normalisation", "copy", "optimizer") + thin
+    if case.share(arithmetic) >= _ARITHMETIC:
+        return _compute_bound(case, arithmetic)
+    return _bandwidth_bound(case, traffic, thin) if case.share(traffic) >= _TRAFFIC else None
+
+
+def _launch_bound(case: Case) -> Diagnosis | None:
+    profile, step = case.profile, f"{figure(case.step_ms)} ms step"
+    if profile.idle_share is None:
+        long = case.ms(lambda one: one.us >= _LONG_OPERATOR_US)
+        if long >= _IN_LONG_OPERATORS * case.step_ms:
+            return None
+        return Diagnosis(
+            rule="launch-bound",
+            finding="The operators are so short that calling them takes most of the time.",
+            evidence=f"It calls {profile.launches:,.0f} operators. Those of over {_LONG_OPERATOR_US:.0f} µs "
+            f"take only {figure(long)} ms of the {step}.",
+            command=case.beside_next_compile("default"),
+        )
+    if profile.idle_share < _IDLE:
+        return None
+    return Diagnosis(
+        rule="launch-bound",
+        finding="The GPU waits for the host to launch its kernels. A CUDA graph launches them all at once.",
+        evidence=f"The GPU is idle for {profile.idle_share:.0%} of the {step}, with {profile.launches:,.0f} "
+        f"launches of {figure(1000 * profile.busy_ms / profile.launches)} µs of work each.",
+        command=case.beside_next_compile("cudagraph", "step"),
+    )
+
+
+def _compute_bound(case: Case, ms: float) -> Diagnosis:
+    variant, mfu = case.row.variant, case.row.mfu
+    advice = "Only less of it, or a narrower type, can gain much."
+    if variant["checkpointing"] == "on":
+        advice, command = "Checkpointing repeats a part of it.", case.beside("checkpointing", "off")
+    elif variant["precision"] in ("fp32", "tf32"):
+        narrow = "fp16-mixed" if case.on_gpu and not case.has_tensor_cores else "bf16-mixed"
+        command = case.beside("precision", narrow)
+    else:
+        advice, command = "Compiling can shorten the rest.", case.beside_next_compile("default", "step")
+    return Diagnosis(
+        rule="compute-bound",
+        finding=f"Most of the time is arithmetic. {advice}",
+        evidence=f"Matrix products and attention take {case.spent(ms)}."
+        + (f" The step reaches {mfu:.0%} of the GPU's peak rate." if mfu else ""),
+        command=command,
+    )
+
+
+def _bandwidth_bound(case: Case, ms: float, thin: float) -> Diagnosis:
+    # Fusing shortens neither of these, but a larger batch shares them out.
+    for_weights = thin + case.of_kinds("optimizer")
+    if for_weights > ms / 2:
+        advice, command = "A larger batch does more for each weight that is read.", case.beside_larger_batch()
+    else:
+        advice, command = "Compiling fuses such work.", case.beside_next_compile("default", "step")
+    return Diagnosis(
+        rule="bandwidth-bound",
+        finding=f"Much of the time goes to moving memory, with little arithmetic. {advice}",
+        evidence="Elementwise work, normalisation, copies, the optimizer and thin products take "
+        f"{case.spent(ms)}.",
+        command=command,
+    )

@@ -1,0 +1,75 @@
+"""The kind of a kernel: by what launched it where that is known, else by its own name."""
+
+import functools
+import re
+
+import torch
+
+from stepbench.core.profiled import Kind
+from stepbench.profiling.work import Work
+
+Table = tuple[tuple[Kind, str], ...]
+
+# Whatever runs within these, forward or backward.
+_BY_CAUSE: Table = (
+    ("communication", r"^_?c10d\w*::"),
+    ("attention", r"^\w+::_?(scaled_dot_product|flash_att|efficient_att)"),
+    ("normalisation", r"^aten::\w*(layer|batch|group|instance|rms)_norm|Norm\w*\)$"),
+)
+_BY_OPERATOR: Table = (
+    ("matrix product", r"(^|_)(add|badd|addb|b)?m[mv]$|matmul|linear|conv|rnn|lstm|^dot$"),
+    ("normalisation", r"softmax"),
+    ("copy", r"^(copy_|cat|stack|clone|_?to(_copy)?|contiguous|repeat|constant_pad_nd|_foreach_copy_)$"),
+    (
+        "elementwise",
+        r"dropout|bernoulli|^(sum|mean|var|a?max|a?min|fill_|zero_|uniform_|normal_|where)$|_foreach",
+    ),
+)
+# Inductor names a kernel after all that it has fused, and after its neighbours, so those come first.
+_BY_NAME: Table = (
+    ("attention", r"^triton_tem.*(flex|attention)"),
+    ("matrix product", r"^triton_tem"),
+    ("normalisation", r"^triton_(red|per).*(norm|softmax|rsqrt)"),
+    ("elementwise", r"^triton_"),
+    ("communication", r"nccl"),
+    ("optimizer", r"Fused(Adam|Sgd|Optimizer)|AdamFunctor|^_adam$"),
+    ("attention", r"flash|fmha|sdpa|attention|compute_dot_do_o|convert_dq"),
+    ("matrix product", r"gemm|gemv|nvjet|cutlass|xmma|splitKreduce|convolve|[dw]grad|^_product"),
+    ("normalisation", r"norm|softmax|GammaBeta|bn_[fb]w|^_cross_entropy"),
+    ("copy", r"copy|nchwToNhwc|nhwcToNchw"),
+    ("elementwise", r"elementwise|reduce_kernel|dropout|multi_tensor_apply|^_column_sums|^\(compiled"),
+)
+
+
+def kind_of(work: Work) -> Kind:
+    by_cause = (_first(_BY_CAUSE, one.name) for one in work.source.causes())
+    if (kind := next(filter(None, by_cause), None)) and kind != "normalisation":
+        return kind
+    if work.phase == "optimizer":
+        return "optimizer"
+    operator = work.operator
+    own = _of_operator(operator.name) if operator else None
+    if work.is_transfer or own == "matrix product":  # even within a module that has Norm in its name
+        return "copy" if work.is_transfer else "matrix product"
+    by_name = None if work.source.is_operator else _first(_BY_NAME, work.name, re.IGNORECASE)
+    return kind or own or by_name or "other"
+
+
+@functools.cache
+def _first(table: Table, name: str, flags: int = 0) -> Kind | None:
+    return next((kind for kind, pattern in table if re.search(pattern, name, flags)), None)
+
+
+@functools.cache
+def _of_operator(name: str) -> Kind | None:
+    namespace, _, short = name.partition("::")
+    if namespace != "aten":
+        return None
+    if short.startswith("upsample"):  # some are linear
+        return "other"
+    packets = (
+        getattr(torch.ops.aten, one, None) for one in (short, short.rstrip("_").removesuffix("_backward"))
+    )
+    overloads = (getattr(packet, one) for packet in packets if packet for one in packet.overloads())
+    pointwise = any(torch.Tag.pointwise in one.tags for one in overloads)
+    return _first(_BY_OPERATOR, short) or ("elementwise" if pointwise else None)

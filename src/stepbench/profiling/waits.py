@@ -1,0 +1,107 @@
+"""The lines at which the host waits for the GPU or, on a CPU, reads a value for which it would."""
+
+import collections
+import contextlib
+import traceback
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from stepbench.core.profiled import Synchronisation
+from stepbench.forecast.values import LIBRARIES, MACHINERY
+from stepbench.workloads.trees import tensors_in
+
+_WARNING = "called a synchronizing CUDA operation"
+_PAST_THE_DISPATCHER = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__)
+_READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_NOT_THE_CALLER = (__file__, warnings.__file__)
+
+Note = Callable[[], None]
+
+
+def find_waits(run: Callable[[], object], device: torch.device) -> list[Synchronisation]:
+    places: collections.Counter[tuple[str, int, str, bool]] = collections.Counter()
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def note() -> None:
+        frames = [one for one in traceback.extract_stack() if not one.filename.startswith(_NOT_THE_CALLER)]
+        frames = [one for one in frames if "_dynamo" not in one.filename]
+        outside = [one for one in frames if not one.filename.startswith(MACHINERY)]
+        frame = (outside or frames)[-1]
+        own = bool(outside) and not frame.filename.startswith(LIBRARIES)
+        places[frame.filename, frame.lineno or 0, frame.line or "", own] += 1
+
+    with _on_gpu(note) if device.type == "cuda" else _on_cpu(note):
+        run()
+    return [
+        Synchronisation(line=f"{_short(file)}:{line}", code=code or None, calls=calls, in_own_code=own)
+        for (file, line, code, own), calls in places.most_common()
+    ]
+
+
+def _short(file: str) -> str:
+    folders: list[str] = sorted(LIBRARIES, key=len, reverse=True)
+    for folder in (*folders, str(Path.cwd())):
+        if Path(file).is_relative_to(folder):
+            return str(Path(file).relative_to(folder))
+    return file
+
+
+@contextlib.contextmanager
+def _on_gpu(note: Note) -> Iterator[None]:
+    """PyTorch warns of its implicit waits as their call returns to Python, and of no explicit one."""
+
+    def noting(wait: Callable[..., Any]) -> Callable[..., Any]:
+        def stand_in(*args: Any) -> Any:
+            note()
+            return wait(*args)
+
+        return torch.compiler.disable(stand_in)  # type: ignore[no-any-return]
+
+    def show(message: Warning | str, *_: Any, **__: Any) -> None:
+        if _WARNING in str(message):
+            note()
+
+    earlier = torch.cuda.get_sync_debug_mode()
+    with (
+        warnings.catch_warnings(action="always"),
+        mock.patch.object(torch._C, "_cuda_synchronize", noting(torch._C._cuda_synchronize)),
+        mock.patch.object(torch.cuda.Event, "synchronize", noting(torch.cuda.Event.synchronize)),
+    ):
+        warnings.showwarning = torch.compiler.disable(show)
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            yield
+        finally:
+            torch.cuda.set_sync_debug_mode(earlier)
+
+
+@contextlib.contextmanager
+def _on_cpu(note: Note) -> Iterator[None]:
+    class Functions(TorchFunctionMode):
+        def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if func in _PAST_THE_DISPATCHER:
+                note()
+            return func(*args, **(kwargs or {}))
+
+    class Operators(TorchDispatchMode):
+        def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if _reads_values(func, args, kwargs or {}):
+                note()
+            return func(*args, **(kwargs or {}))
+
+    with torch.compiler.set_stance("force_eager"), Functions(), Operators():
+        yield
+
+
+def _reads_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
+    if func is torch.ops.aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return not _READING.isdisjoint(func.tags) and kwargs.get("output_size") is None

@@ -1,0 +1,114 @@
+"""The row of `profile`: times without the profiler, and then passes that look inside the step."""
+
+import contextlib
+import pickle
+import statistics
+from pathlib import Path
+
+import torch
+
+from stepbench.axes import optimizer
+from stepbench.axes.phases import has_backward
+from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.files import write_atomically
+from stepbench.core.job import Outcome, ProfileJob
+from stepbench.core.profiled import Synchronisation
+from stepbench.core.results import Row
+from stepbench.core.stats import Rule
+from stepbench.core.summary import summarize
+from stepbench.meters import compiler
+from stepbench.meters.nvml import Gpu
+from stepbench.profiling.case import Case
+from stepbench.profiling.rules import diagnose
+from stepbench.profiling.tally import tally
+from stepbench.profiling.waits import find_waits
+from stepbench.profiling.work import read_steps
+from stepbench.worker.assemble import assemble, backends
+from stepbench.worker.inspection import count_and_measure, count_flops, record_trace
+from stepbench.worker.machine import choose_device
+from stepbench.worker.step import Step
+from stepbench.worker.timing import time_step
+
+_SNAPSHOT_STEPS, _SNAPSHOT_ENTRIES = 2, 1_000_000
+
+
+def profile_row(job: ProfileJob) -> Outcome:
+    device, settings = choose_device(job.settings.device), job.settings
+    on_gpu, gpu = device.type == "cuda", Gpu.open(device)
+    if on_gpu:
+        torch.cuda.set_device(device)
+    compiler.forbid_eager_fallback()
+    with backends(job.variant, device):
+        assembly = assemble(job.model, job.variant, settings, device)
+        step, row = assembly.step, assembly.row(job.id, job.model.name)
+        timed = time_step(step, settings.warmup, settings.steps, gpu, own_process=True)
+        timed.process.cold = True
+        row.processes, row.warnings = [timed.process], row.warnings + timed.warnings
+        kernels = count_and_measure(row, step, timed, gpu, own_process=True)
+        trace = record_trace(row, step, timed, settings.trace)
+        steps = read_steps(trace["traceEvents"], on_gpu)
+        step_ms = statistics.median(timed.process.step_ms)
+        profile = row.profile = tally(steps, on_gpu, step_ms, _waits(row, step))
+        if settings.memory_snapshot:
+            profile.memory_snapshot = _save_snapshot(row, step, settings.memory_snapshot)
+        count_flops(row, step, kernels)
+
+    if on_gpu:
+        row.kernel_launches = round(sum(not one.is_transfer for one in steps.work) / steps.count)
+    summarize(row, Rule(1, sequential=False), torch.cuda.get_device_name(device) if on_gpu else None)
+    profile.diagnoses = diagnose(
+        Case(
+            row,
+            profile,
+            steps,
+            step_ms,
+            {name: job.variant[name] for name in job.given},
+            job.flags,
+            has_tensor_cores=on_gpu and torch.cuda.get_device_capability(device) >= (8, 0),
+            optimizer_impls=_optimizer_impls(row, device),
+            sizes=_sizes(job, step),
+        )
+    )
+    return Outcome(row=row)
+
+
+def _waits(row: Row, step: Step) -> list[Synchronisation]:
+    if step.device.type == "cuda":
+        return find_waits(step, step.device)
+
+    def passes() -> None:  # an optimizer's counters are on the host anyway
+        for _ in range(step.accumulate):
+            loss = step.forward()
+            if has_backward(step.phases):
+                step.backward(loss)
+        step.clear_gradients()
+
+    # It runs uncompiled, where libraries check values that they leave alone under a compiler.
+    return [one for one in find_waits(passes, step.device) if one.in_own_code or not row.compilation]
+
+
+def _save_snapshot(row: Row, step: Step, path: Path) -> str:
+    torch.cuda.memory._record_memory_history(max_entries=_SNAPSHOT_ENTRIES, stacks="python")
+    for _ in range(_SNAPSHOT_STEPS):
+        step()
+    snapshot = torch.cuda.memory._snapshot()
+    torch.cuda.memory._record_memory_history(enabled=None)
+    try:
+        write_atomically(path, pickle.dumps(snapshot))
+    except OSError as error:
+        raise StepbenchError(f"cannot write the snapshot {path}: {error.strerror}.") from None
+    if row.observed["cuda_graphs"]:
+        row.warnings.append("a CUDA graph's replay allocates nothing, so the snapshot shows little of it.")
+    return str(path)
+
+
+def _optimizer_impls(row: Row, device: torch.device) -> list[str]:
+    with contextlib.suppress(UsageError):  # it is none of torch's
+        return optimizer.all_implementations(row.variant["optimizer"] or "", device)
+    return []
+
+
+def _sizes(job: ProfileJob, step: Step) -> dict[str, int]:
+    config = getattr(step.model, "config", None) if job.model.library == "transformers" else None
+    fields = {**(vars(config) if config else {}), **job.variant["set"]}
+    return {key: value for key, value in fields.items() if type(value) is int and not key.endswith("_id")}
