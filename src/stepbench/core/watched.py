@@ -1,7 +1,54 @@
 """What `watch` adds to a row."""
 
+from typing import Literal
+
+from pydantic import Field
+
 from stepbench.core.record import Record
 
 
+class Growth(Record):
+    """The trend of one kind of memory, read at the end of each measured step."""
+
+    verdict: Literal["growing", "steady", "unclear"]
+    bytes_per_step: float | None = None
+    """Null where there are too few steps to tell."""
+    first_bytes: int
+    last_bytes: int
+
+
 class Watch(Record):
+    """Means and shares are over all measured steps, where the row's samples may be a part of them."""
+
     exit_status: int
+    """The script's own; 128 + n after signal n."""
+    ending: Literal["finished", "stopped", "failed", "killed"]
+    """`stopped` is by --steps, and `killed` by a signal."""
+    exception: str | None = None
+    """The one that the script did not catch."""
+    steps: int = 0
+    """Measured steps. The next three counts are of steps that were left out."""
+    warmup_steps: int = 0
+    compiling_steps: int = 0
+    """After warm-up, those in which torch.compile compiled."""
+    skipped_steps: int = 0
+    """Those whose update a loss scaler skipped."""
+    mean_step_ms: float | None = None
+    mean_ms: dict[str, float | None] = Field(default_factory=dict)
+    """By phase. They add up to the mean step."""
+    shares: dict[str, float | None] = Field(default_factory=dict)
+    """By phase. They add up to 1."""
+    host_data_ms: float | None = None
+    """The mean time a step that Python waited for batches. A GPU may have been busy meanwhile."""
+    no_grad_ms: float | None = None
+    """The mean time a step in passes without gradients that count as forward, such as a teacher's."""
+    evaluation_ms: float | None = None
+    """In all. It is part of no step."""
+    compiling_ms: float | None = None
+    """The compiling steps in all."""
+    peak_with_evaluation_bytes: int | None = None
+    """The GPU's peak, where evaluation took it above the row's."""
+    gpu_growth: Growth | None = None
+    """Of live tensor memory."""
+    host_growth: Growth | None = None
+    """Of the process's resident memory, without mapped files."""

@@ -1,0 +1,1 @@
+"""The folder that `stepbench watch` puts on PYTHONPATH. It must hold nothing but sitecustomize."""

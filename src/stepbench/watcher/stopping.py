@@ -1,0 +1,26 @@
+"""Ending the script after --steps."""
+
+import atexit
+import contextlib
+import os
+import sys
+from typing import NoReturn
+
+import psutil
+
+
+class StepsDone(SystemExit):
+    """Passes `except Exception`, runs `finally` blocks, and prints no traceback."""
+
+
+def descendants() -> list[int]:
+    return [process.pid for process in psutil.Process().children(recursive=True)]
+
+
+def exit_now() -> NoReturn:
+    """For a script that caught StepsDone and trains on."""
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # replaced, or closed
+            stream.flush()  # type: ignore[union-attr]
+    os._exit(0)
