@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepbench.cli import doctor, estimate, graph, models, optim, run
+from stepbench.cli import doctor, estimate, graph, models, optim, profile, run, watch
 from stepbench.core.errors import StepbenchError, UsageError, unknown
 from stepbench.core.version import __version__
 
@@ -17,6 +17,8 @@ _COMMANDS = {
     "optim": optim,
     "estimate": estimate,
     "graph": graph,
+    "profile": profile,
+    "watch": watch,
     "models": models,
     "doctor": doctor,
 }
@@ -48,9 +50,12 @@ def _parse(arguments: Sequence[str]) -> tuple[Any, argparse.Namespace]:
     if name not in _COMMANDS:
         raise unknown("command", name, _COMMANDS)
     flags = _COMMANDS[name].add_arguments(parsers[name])
-    parsed, extra = parsers[name].parse_known_intermixed_args(rest)
+    ours, passed_on = watch.split_arguments(rest) if name == "watch" else (rest, None)
+    parsed, extra = parsers[name].parse_known_intermixed_args(ours)
     if extra:
         raise unknown("option", extra[0].partition("=")[0], flags, f"See `stepbench {name} --help`.")
+    if passed_on is not None:
+        parsed.passed_on = passed_on
     return _COMMANDS[name], parsed
 
 
