@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import subprocess
@@ -30,6 +31,13 @@ def _has_gpu():
 
 if not _has_gpu():  # here, since it must come before Triton is imported
     os.environ["TRITON_INTERPRET"] = "1"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _imports_out_of_the_collectors_way():
+    """Each trace and capture collects garbage, which would spend a third of a second on torch's objects."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
