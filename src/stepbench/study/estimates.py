@@ -17,13 +17,13 @@ class EstimateStudy(OneJobStudy):
     def _row(self, entry: Planned, launcher: Launcher, facts: Facts) -> Row:
         assert facts.gpu
         estimator = self._estimator = self._estimator or Estimator(launcher, self._settings, facts.gpu)
-        self._bad_input = estimator.bad_input
         variant, capacity = entry.variant, facts.gpu.memory_bytes
 
         def estimate(changes: Variant) -> Row:
             return estimator.row(entry.model, variant | changes)
 
         row = estimate({})
+        self._bad_input |= estimator.bad_input
         if row.status != "ok" or capacity is None:
             return row
         if self._settings.max_batch:
