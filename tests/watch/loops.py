@@ -3,10 +3,11 @@
 Run as a script, it prints each loop's messages as JSON. So every time is known exactly.
 """
 
+import concurrent.futures
 import contextlib
 import itertools
 import json
-import sys
+import multiprocessing
 import threading
 import traceback
 import tracemalloc
@@ -287,6 +288,13 @@ def two_optimizers_one_loss():
 
 
 @loop
+def new_optimizer_each_step():
+    model = Net()
+    for x in batches():
+        learn(model, Descent(model), x)
+
+
+@loop
 def scaler():
     def slow_to_list(parameters):
         spend(2)
@@ -367,7 +375,7 @@ for context, eval_mode, loader, every, early in itertools.product(
     loop(evaluating(_CONTEXTS[context], eval_mode, loader, every, early), name=name)
 loop(
     evaluating(torch.no_grad, True, "none", 4, True, other_model=True),
-    name="evaluation-of-a-copy-none-4-early",
+    name="evaluation-copy-eval-none-4-early",
 )
 loop(evaluating(torch.no_grad, True, "own", 4, teacher=True), name="teacher")
 loop(evaluating(torch.no_grad, True, "own", 4, early=True, teacher=True), name="teacher_after_evaluation")
@@ -379,6 +387,16 @@ def trained_in_eval_mode():
     model, optimizer = training()
     for index, x in enumerate(batches()):
         learn(model.train(index < 5), optimizer, x)
+
+
+@loop
+def evaluated_on_the_training_loader():
+    model, optimizer = training()
+    loader = batches(4)
+    for _ in range(2):
+        for x in loader:
+            learn(model, optimizer, x)
+        evaluate(model, loader, torch.no_grad, True)
 
 
 @loop
@@ -434,7 +452,7 @@ def many_steps():
     optimizer = type("Idle", (Descent,), {"step": lambda self: None})(model)
     sizes = []
     tracemalloc.start()
-    for count in (100, 1000):
+    for count in (50, 400):
         for x in DataLoader([X[0, :1]] * count, batch_size=None):
             model(x).backward()
             optimizer.step()
@@ -565,13 +583,18 @@ def watched(session, function, gpu=False, steps=None, keep=True):
     return {"messages": messages, "returned": returned}
 
 
+def unwatched():
+    return {function.__name__: what_dynamo_did(function) for function in COMPILED}
+
+
 def main():
-    if "unwatched" in sys.argv:
-        return {function.__name__: what_dynamo_did(function) for function in COMPILED}
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        baseline = pool.submit(unwatched).result()
     clock.time = types.SimpleNamespace(perf_counter=lambda: Machine.host / 1000)
     session = Session(print, None, None)
     hooks.install(session)
-    return {name: watched(session, function, **settings) for name, (function, settings) in LOOPS.items()}
+    results = {name: watched(session, function, **settings) for name, (function, settings) in LOOPS.items()}
+    return results | {"unwatched": baseline}
 
 
 if __name__ == "__main__":

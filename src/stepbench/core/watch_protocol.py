@@ -26,6 +26,7 @@ class StepReport(NamedTuple):
     compiled: bool
     host_bytes: int
     peak_rss_bytes: int
+    heap_bytes: int | None = None  # on a CPU, where malloc tells
     live_bytes: int | None = None  # these three are the CUDA allocator's
     peak_bytes: int | None = None
     reserved_bytes: int | None = None

@@ -10,6 +10,8 @@ from stepbench.core.record import Record
 class Growth(Record):
     """The trend of one kind of memory, read at the end of each measured step."""
 
+    of: Literal["tensors", "heap", "resident"]
+    """Live tensors on the GPU, what malloc has handed out, or resident memory without mapped files."""
     verdict: Literal["growing", "steady", "unclear"]
     bytes_per_step: float | None = None
     """Null where there are too few steps to tell."""
@@ -49,6 +51,4 @@ class Watch(Record):
     peak_with_evaluation_bytes: int | None = None
     """The GPU's peak, where evaluation took it above the row's."""
     gpu_growth: Growth | None = None
-    """Of live tensor memory."""
     host_growth: Growth | None = None
-    """Of the process's resident memory, without mapped files."""

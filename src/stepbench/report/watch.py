@@ -133,7 +133,7 @@ def _growth(growth: Growth) -> str:
         return f"grows by {size(round(growth.bytes_per_step))} a step, {span}."
     if growth.verdict == "unclear":
         return f"went {span}, but not evenly. More steps would show whether it levels off."
-    return f"steady, with {size(growth.last_bytes)} in use after the last step."
+    return f"no growth seen. {size(growth.last_bytes)} in use after the last step."
 
 
 def _conclusion(row: Row, watch: Watch) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import itertools
 import statistics
+from typing import Literal
 
 from stepbench.core.watched import Growth
 
@@ -10,18 +11,24 @@ _MOST_BLOCKS = 512
 _PARTS = 5
 _SETTLING = 0.2  # the share of the run in which allocators and caches may still fill
 _EVEN = 0.25  # each part must rise by this share of the mean rise: warm-up levels off, and a leak does not
+# Bytes in all, and in a step. The host's memory creeps in any Python program that keeps a log.
+_LEAST = {"tensors": (1, 0), "heap": (2**13, 2**10), "resident": (2**19, 2**11)}
+_NEVER_CREEP = 2**26  # bytes, however many steps they took
 
 
 class MemoryTrend:
     """Keeps the lowest reading of each block of steps. The blocks double in length as the run goes on."""
 
-    def __init__(self, least_bytes: int, least_bytes_per_step: int) -> None:
-        self._least, self._least_per_step = least_bytes, least_bytes_per_step
+    def __init__(self, of: Literal["tensors", "heap", "resident"]) -> None:
+        self._of = of
+        self._least, self._least_per_step = _LEAST[of]
         self._floors: list[int] = []
         self._block = 1
         self._count = self._first = self._last = 0
 
-    def add(self, size: int) -> None:
+    def add(self, size: int | None) -> None:
+        if size is None:
+            return
         if self._count % self._block:
             self._floors[-1] = min(self._floors[-1], size)
         else:
@@ -35,7 +42,7 @@ class MemoryTrend:
     def growth(self) -> Growth | None:
         if not self._count:
             return None
-        growth = Growth(verdict="unclear", first_bytes=self._first, last_bytes=self._last)
+        growth = Growth(of=self._of, verdict="unclear", first_bytes=self._first, last_bytes=self._last)
         if self._count < FEWEST_STEPS:
             return growth
         width = round(len(self._floors) * (1 - _SETTLING)) // _PARTS
@@ -48,7 +55,8 @@ class MemoryTrend:
         residuals = [floor - slope * place for place, floor in enumerate(floors)]
         centre = statistics.median(residuals)
         scatter = statistics.median(abs(residual - centre) for residual in residuals)
-        if total < max(self._least, 4 * scatter) or growth.bytes_per_step < self._least_per_step:
+        creeps = growth.bytes_per_step < self._least_per_step and total < _NEVER_CREEP
+        if creeps or total < max(self._least, 4 * scatter):
             growth.verdict = "steady"
         elif min(rises) >= _EVEN * total / len(rises):
             growth.verdict = "growing"

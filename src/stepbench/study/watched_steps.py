@@ -6,7 +6,7 @@ from collections import Counter
 from stepbench.core.results import Memory, Process, Row
 from stepbench.core.stats import within_process
 from stepbench.core.watch_protocol import STEP_PHASES, StepReport
-from stepbench.core.watched import Watch
+from stepbench.core.watched import Growth, Watch
 from stepbench.study.growth import MemoryTrend
 
 MOST_SAMPLES = 1000
@@ -23,9 +23,8 @@ class WatchedSteps:
         self._samples: list[tuple[int, list[float]]] = []
         self._random = random.Random(0)
         self._warmup_ms: list[float] = []
-        self._gpu_trend = MemoryTrend(least_bytes=1, least_bytes_per_step=0)
-        # Resident memory creeps by pages in any Python program.
-        self._host_trend = MemoryTrend(least_bytes=2**20, least_bytes_per_step=2**10)
+        self._tensors, self._heap = MemoryTrend("tensors"), MemoryTrend("heap")
+        self._resident = MemoryTrend("resident")
         self._peaks = _Peaks()
 
     def add(self, step: StepReport) -> None:
@@ -47,9 +46,9 @@ class WatchedSteps:
         self._host_data_ms += step.host_data_ms
         self._no_grad_ms += step.no_grad_ms
         self.measured_while_compiling += step.compiled
-        self._host_trend.add(step.host_bytes)
-        if step.live_bytes is not None:
-            self._gpu_trend.add(step.live_bytes)
+        self._resident.add(step.host_bytes)
+        self._heap.add(step.heap_bytes)
+        self._tensors.add(step.live_bytes)
         count = self.kinds["measured"]
         if count <= MOST_SAMPLES:
             self._samples.append((count, times))
@@ -84,8 +83,14 @@ class WatchedSteps:
                 )
         watch.host_data_ms = self._host_data_ms / count if "data" in self._sums else None
         watch.no_grad_ms = self._no_grad_ms / count or None
-        watch.gpu_growth, watch.host_growth = self._gpu_trend.growth(), self._host_trend.growth()
+        watch.gpu_growth, watch.host_growth = self._tensors.growth(), self._host_growth()
         row.memory, watch.peak_with_evaluation_bytes = self._peaks.memory()
+
+    def _host_growth(self) -> Growth | None:
+        """The heap is the finer gauge, but not all memory comes from malloc."""
+        heap, resident = self._heap.growth(), self._resident.growth()
+        grows = [growth for growth in (heap, resident) if growth and growth.verdict == "growing"]
+        return grows[0] if grows else heap or resident
 
 
 class _Peaks:

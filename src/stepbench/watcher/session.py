@@ -15,6 +15,7 @@ from stepbench.core.watch_protocol import Topic
 from stepbench.watcher import dynamo, stopping
 from stepbench.watcher.clock import Clock
 from stepbench.watcher.gauges import read_memory
+from stepbench.watcher.heap import Heap
 from stepbench.watcher.segments import Segment
 from stepbench.watcher.steps import Steps
 from stepbench.watcher.timeline import Timeline
@@ -39,8 +40,10 @@ class CompiledFunction:
 class Session:
     def __init__(self, send: Callable[[Topic, Any], None], steps: int | None, warmup: int | None) -> None:
         self._send, self._most_steps = send, steps
-        self._clock = Clock()
-        self._steps = Steps(lambda step: send("step", step), lambda: read_memory(self._clock.gpu), warmup)
+        self._clock, heap = Clock(), Heap()
+        self._steps = Steps(
+            lambda step: send("step", step), lambda: read_memory(self._clock.gpu, heap), warmup
+        )
         self._timeline = Timeline(self._clock, self._steps, steps)
         self._thread = threading.get_ident()
         self._place: _Place = "script"
@@ -269,7 +272,10 @@ class Session:
 
         optimizers, self._first_optimizers = self._first_optimizers or list(self._made), []
         self._described = True
-        self._send("described", describe(optimizers, self._clock.gpu, self._steps.accumulation))
+        try:
+            self._send("described", describe(optimizers, self._clock.gpu, self._steps.accumulation))
+        except Exception as error:  # the times are of use without it
+            self._warn(f"the machine and the optimizer could not be described: {summary(error, 200)}")
 
     def _finish(self) -> None:
         evaluation_ms = self._timeline.finish()

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from stepbench.watcher.segments import Phase, Segment
 
@@ -27,6 +27,8 @@ class Sorter:
         self._new_modes, self._new_loaders, self._new_habits = {}, set(), set()
 
     def sort_before_backward(self, segments: Sequence[Segment]) -> None:
+        if self._sort_the_usual(segments, most_calls=1):
+            return
         calls = _calls_with_batches(segments)
         before_a_batch = self._sort_calls_with_gradients(segments, calls)
         in_forward = False
@@ -39,11 +41,32 @@ class Sorter:
         self._sort_the_rest(segments)
 
     def sort_without_backward(self, segments: Sequence[Segment], with_gradients: Phase) -> None:
+        if self._sort_the_usual(segments, most_calls=0):
+            return
         for call in segments:
             if call.kind == "call":
                 evaluates = not call.grad or self._left_train_mode(call)
                 call.phase = "evaluation" if evaluates else with_gradients
         self._sort_the_rest(segments)
+
+    def _sort_the_usual(self, segments: Sequence[Segment], most_calls: int) -> bool:
+        """A shortcut for nearly every step: known loaders, and a lone call with gradients."""
+        for segment in segments:
+            if segment.kind == "call":
+                if not (segment.grad and most_calls):
+                    return False
+                most_calls -= 1
+            elif segment.kind == "data" and segment.source not in self._loaders:
+                return False
+        for segment in segments:
+            if segment.kind == "call":
+                segment.phase = "forward"
+                self._new_modes.update(dict.fromkeys(segment.callees, segment.training))
+            else:
+                segment.phase = segment.kind
+                if segment.kind == "data":
+                    self._new_loaders.add(segment.source)
+        return True
 
     def _left_train_mode(self, call: Segment) -> bool:
         return call.training is False and self._modes.get(call.source) is True
@@ -123,9 +146,21 @@ class Sorter:
         ]
         times = Counter(events[place].source for place in fed)
         own = {*times, *(batch.source for batch in batches if batch.exhausted and not batch.grad)} - training
-        # A training loader can be evaluated on as well.
-        borrowed = {event for event in events[: fed[-1] + 1] if times[event.source] > 1} if fed else set()
-        return {batch for batch in batches if batch.source in own or batch in borrowed}
+        evaluated = {batch for batch in batches if batch.source in own}
+        for source in times.keys() & training:
+            if times[source] > 1:
+                evaluated.update(_borrowed(source, events, {events[place] for place in fed}))
+        return evaluated
+
+
+def _borrowed(loader: int, events: Sequence[Segment], fed: set[Segment]) -> Iterator[Segment]:
+    """The fetches of a training loader that served evaluation, with the start and end of that epoch."""
+    own = [event for event in events if event.kind == "data" and event.source == loader]
+    for before, fetch in itertools.pairwise(own):
+        if fetch in fed or (before in fed and fetch.exhausted):
+            yield fetch
+        if before in fed or (before.opens and fetch in fed):
+            yield before
 
 
 def _calls_with_batches(segments: Sequence[Segment]) -> dict[Segment, Segment | None]:

@@ -29,7 +29,7 @@ class Steps:
     def __init__(
         self,
         report: Callable[[StepReport], object],
-        read_memory: Callable[[], tuple[int, ...]],
+        read_memory: Callable[[], tuple[Any, ...]],
         warmup: int | None,
     ) -> None:
         self._report, self._read_memory = report, read_memory
@@ -37,10 +37,10 @@ class Steps:
         self._leave_out_compiling = warmup is None
         self._stretch = _Stretch()
         self._updates: list[_Stretch] = []
-        self._updated: weakref.WeakSet[Any] = weakref.WeakSet()
-        self._expected: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._updated: set[weakref.ref[Any]] = set()  # weak, or a finished optimizer's state would live on
+        self._expected: set[weakref.ref[Any]] = set()
         self._unknown: deque[tuple[Segment, _Stretch]] = deque()
-        self._ended: deque[tuple[StepKind, list[_Stretch], tuple[int, ...]]] = deque()
+        self._ended: deque[tuple[StepKind, list[_Stretch], tuple[Any, ...]]] = deque()
         self.count = self.measured = 0
         self.accumulation: int | None = None  # in the latest step, if it had one update
 
@@ -51,7 +51,7 @@ class Steps:
 
     def expect(self, optimizer: object) -> None:
         if not self.count:
-            self._expected.add(optimizer)
+            self._expected.add(weakref.ref(optimizer))
 
     def add(self, segments: Iterable[Segment]) -> None:
         stretch = self._stretch
@@ -64,19 +64,20 @@ class Steps:
     def update(self, optimizer: object, skipped: bool, most: int | None) -> None:
         stretch, self._stretch = self._stretch, _Stretch()
         stretch.skipped = skipped
-        if optimizer in self._updated:
+        updater = weakref.ref(optimizer)
+        if updater in self._updated:
             self._end_step()
             if self.measured == most:
                 return
         self._updates.append(stretch)
-        self._updated.add(optimizer)
-        complete = len(self._updated) >= len(self._expected) and self._expected <= self._updated
+        self._updated.add(updater)
+        complete = all(other() is None for other in self._expected - self._updated)
         if complete or len(self._updates) >= _MOST_UPDATES:
             self._end_step()
 
     def _end_step(self) -> None:
         updates, self._updates = self._updates, []
-        self._expected, self._updated = self._updated, weakref.WeakSet()
+        self._expected, self._updated = self._updated, set()
         kind: StepKind = "measured"
         if any(update.skipped for update in updates):
             kind = "skipped"
@@ -110,11 +111,12 @@ class Steps:
         return sum(stretch.ms["evaluation"] for stretch in (*self._updates, self._stretch))
 
 
-def _report_of(kind: StepKind, updates: list[_Stretch], memory: tuple[int, ...]) -> StepReport:
-    ms: dict[str, float] = {"other": 0.0}
-    for update in updates:
+def _report_of(kind: StepKind, updates: list[_Stretch], memory: tuple[Any, ...]) -> StepReport:
+    ms = updates[0].ms
+    for update in updates[1:]:
         for name, value in update.ms.items():
-            ms[name] = ms.get(name, 0.0) + value
+            ms[name] += value
+    ms.setdefault("other", 0.0)
     return StepReport(
         kind,
         [ms.get(phase) for phase in STEP_PHASES],
