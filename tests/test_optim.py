@@ -51,7 +51,7 @@ def test_traces_come_from_the_rows_own_optimizer(two_models):
     loop, _, fused, _ = two_models.rows[:4]
     assert (operators(loop).count("aten::_fused_adamw_"), operators(fused).count("aten::_fused_adamw_")) == (
         0,
-        3,
+        4,  # one warms the profiler up
     )
 
 

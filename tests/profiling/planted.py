@@ -1,5 +1,7 @@
 """Steps with one fault each, and their healthy twins."""
 
+import time
+
 import torch
 from torch import nn
 
@@ -78,3 +80,30 @@ class _Checkpointed(nn.Module):
 
 def checkpointed(reentrant=False):
     return _Checkpointed(reentrant), torch.randn(64, 8), _loss
+
+
+def sleeping():
+    model = nn.Sequential(nn.Linear(8, 8))
+    model[0].register_forward_pre_hook(lambda *_: time.sleep(0.05))
+    return model, torch.randn(4, 8), _loss
+
+
+class PreNorm(nn.Sequential):
+    pass
+
+
+class _Harmless(nn.Module):
+    """A draw on the host, a sparse product, and a softmax over squares that are no scores."""
+
+    def __init__(self):
+        super().__init__()
+        self.head, self.links = nn.Linear(16, 16), torch.eye(32).to_sparse()
+
+    def forward(self, model, x):
+        if torch.rand([]) > 2:
+            raise ValueError
+        return self.head(torch.sparse.mm(self.links, model(x))).view(2, 16, 16).softmax(-1).square().mean()
+
+
+def harmless():
+    return nn.Sequential(PreNorm(nn.LayerNorm(16), nn.GELU())), torch.randn(32, 16), _Harmless()

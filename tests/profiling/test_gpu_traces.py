@@ -14,7 +14,7 @@ from stepbench.meters import chrome
 from stepbench.profiling.case import Case
 from stepbench.profiling.rules import diagnose
 from stepbench.profiling.tally import tally
-from stepbench.profiling.work import read_steps
+from stepbench.profiling.work import typical_step
 from stepbench.study.request import make_request
 
 FAST, SLOW = "nvjet_sm90_tst_256x128_64x4_1x2_h_bz_coopA_NNT", "sm80_xmma_gemm_f32f32_f32f32_f32_nn_n"
@@ -54,7 +54,7 @@ def linear_layer(kernel=FAST, n=512):
 
 
 def analyse(events, step_ms=0.25, **axes):
-    steps = read_steps(chrome.with_ranges(events), on_gpu=True)
+    steps = typical_step(chrome.with_ranges(events), on_gpu=True)
     row = Row(id="", model="m", variant=variant(**{"precision": "bf16-mixed", **axes}))
     profile = tally(steps, True, step_ms, [])
     case = Case(row, profile, steps, step_ms, {}, has_tensor_cores=True, sizes={"vocab_size": 509})

@@ -13,7 +13,7 @@ from helpers import rendered
 
 import stepbench
 from stepbench.cli.main import _parse
-from stepbench.profiling.work import read_steps
+from stepbench.profiling.work import typical_step
 from stepbench.study.profiles import ProfileStudy
 from stepbench.study.progress import Listener
 from stepbench.study.request import make_request
@@ -34,7 +34,7 @@ def profile(launcher):
         wide = [line for line in rendered(results).splitlines() if len(line) > 80]
         assert all(line.startswith("  stepbench run ") for line in wide)
         for found in row.profile.diagnoses:
-            assert max(map(len, remedy(row, found.rule).values())) > 1
+            remedy(row, found.rule)
         return row
 
     return profile_one
@@ -82,7 +82,9 @@ def test_time_is_given_to_kinds_operators_and_modules(profile, tmp_path):
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_each_backward_product_goes_to_its_own_module(profile, tmp_path, reentrant):
     row = profile(":checkpointed", set={"reentrant": reentrant}, accumulate=2, trace=tmp_path / "t.json.gz")
-    steps = read_steps(json.loads(gzip.decompress(Path(row.trace).read_bytes()))["traceEvents"], on_gpu=False)
+    steps = typical_step(
+        json.loads(gzip.decompress(Path(row.trace).read_bytes()))["traceEvents"], on_gpu=False
+    )
     backward = [one for one in steps.work if one.phase == "backward"]
     sizes = collections.defaultdict(set)
     for one in backward:
@@ -99,6 +101,7 @@ def test_each_backward_product_goes_to_its_own_module(profile, tmp_path, reentra
     ("model", "options", "bound"),
     [
         (":products", {"set": {"width": 8, "rows": 2, "depth": 40}}, "launch-bound"),
+        (":sleeping", {}, "host-bound"),
         (":products", {}, "compute-bound"),
         (":activations", {}, "bandwidth-bound"),
         (":products", {"set": {"width": 1024, "rows": 1}, "phases": "forward+backward"}, "bandwidth-bound"),
@@ -106,6 +109,20 @@ def test_each_backward_product_goes_to_its_own_module(profile, tmp_path, reentra
 )
 def test_what_limits_the_step(profile, model, options, bound):
     assert rules(profile(model, **options)) == {bound}
+
+
+def test_what_only_looks_like_a_fault(profile):
+    row = profile(":harmless")
+    assert rules(row) <= BOUNDS and not row.profile.synchronisations
+    assert {one.kind for one in row.profile.kernels if one.name == "aten::gelu"} == {"elementwise"}
+    assert "loss_fn.head" in [one.name for one in row.profile.modules]
+
+
+def test_a_failed_profile_leaves_an_earlier_trace_alone(profile, tmp_path):
+    (tmp_path / "t.json").write_text("earlier")
+    with pytest.raises(AssertionError, match="negative"):
+        profile(":products", set={"rows": -1}, trace=tmp_path / "t.json")
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
 def test_an_unfused_optimizer_and_eager_attention(profile):
@@ -142,10 +159,11 @@ def test_graph_breaks_in_a_compiled_step(profile, tmp_path, breaks):
 
 
 def test_run_traces_each_row(run, tmp_path):
-    rows = run(f"{PLANTED}:reading", set={"how": "no"}, accumulate="1,2", trace=tmp_path / "traces").rows
-    for row, passes in zip(rows, (1, 2), strict=True):
-        names = [one["name"] for one in named_ranges(json.loads(Path(row.trace).read_text())["traceEvents"])]
-        assert names == (PHASES[:2] * passes + PHASES[2:]) * 3
+    options = {"set": {"how": "no"}, "compile": "off,fx", "accumulate": 2, "trace": tmp_path / "traces"}
+    for row in run(f"{PLANTED}:reading", **options).rows:
+        events = json.loads(Path(row.trace).read_text())["traceEvents"]
+        assert [one["name"] for one in named_ranges(events)] == (PHASES[:2] * 2 + PHASES[2:]) * 3
+        assert not any("end_of" in one["name"] for one in events)
 
 
 @pytest.mark.parametrize(

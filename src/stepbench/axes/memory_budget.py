@@ -13,8 +13,8 @@ class _Budget(Axis):
     def columns(self, value: Any) -> dict[str, str | None]:
         if not isinstance(value, int):
             return {self.name: value}
-        forms = [size(value).replace(" ", ""), *[f"{value / 1e9:g}GB"] * (value > 1e9), str(value)]
-        return {self.name: next(text for text in forms if parse.size(text) == value)}
+        forms = [size(value).replace(" ", "").replace(",", ""), *[f"{value / 1e9:g}GB"] * (value > 1e9)]
+        return {self.name: next((text for text in forms if parse.size(text) == value), str(value))}
 
 
 AXIS = _Budget(

@@ -23,7 +23,7 @@ class KernelTime(Record):
     kind: Kind
     operator: str | None = None
     """The one that launches most of its time. Null within a CUDA graph."""
-    calls: float
+    calls: int
     ms: float
 
 
@@ -65,7 +65,7 @@ class Profile(Record):
     """The step under the profiler, which slows the host."""
     idle_share: float | None
     """1 - busy_ms / the row's step_ms, which is measured without the profiler. Null on a CPU."""
-    launches: float
+    launches: int
     """The host's calls that start work: a CUDA graph counts once. On a CPU, the outermost operators."""
     by_phase: dict[str, float]
     by_kind: dict[str, float]

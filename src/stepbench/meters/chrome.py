@@ -6,7 +6,7 @@ import gzip
 import json
 import re
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -29,10 +29,10 @@ _OURS = re.compile(rf"stepbench::({STEP}|{MODULE}) (.*)")
 _STEPS, _SLOW_STEP_MS = 3, 2000.0
 
 
-def record(step: MarkedStep, device: torch.device, step_ms: float, model: nn.Module | None) -> Event:
-    """With `model`, its modules get ranges too. Their hooks would make a compiled one compile again."""
-    modules = _module_ranges(model) if model is not None else contextlib.nullcontext()
-    with modules, profiler(device.type == "cuda", record_shapes=True) as run:
+def record(step: MarkedStep, device: torch.device, step_ms: float, modules: Mapping[nn.Module, str]) -> Event:
+    """The modules get ranges too. Their hooks would make a compiled one compile again."""
+    hooked = _module_ranges(modules) if modules else contextlib.nullcontext()
+    with hooked, profiler(device.type == "cuda", record_shapes=True) as run:
         with record_function("warm-up"):  # the profiler's own start-up falls in this one
             step(no_mark)
         for number in range(1 if step_ms >= _SLOW_STEP_MS else _STEPS):
@@ -76,8 +76,8 @@ def with_ranges(events: list[Event]) -> list[Event]:
     kept, marks = [], []
     for event in events:
         name, on_host = str(event.get("name")), event.get("cat") != "gpu_user_annotation"
-        if name.startswith(END_OF):
-            marks += [event] * on_host
+        if name.startswith(END_OF.rstrip("_")):  # a traced graph's operator too, which lies around its mark
+            marks += [event] * (on_host and name.startswith(END_OF))
         elif not (ours := _OURS.fullmatch(name)):
             kept.append(event)
         elif on_host:  # the profiler's copies on the GPU miss what autograd's thread launches
@@ -116,12 +116,12 @@ def _range(name: str, category: str, track: Event, start: float, end: float, **a
 
 
 @contextlib.contextmanager
-def _module_ranges(model: nn.Module) -> Iterator[None]:
+def _module_ranges(modules: Mapping[nn.Module, str]) -> Iterator[None]:
     def label(name: str, module: nn.Module) -> str:
         # The profiler writes names into its JSON as they are.
         return re.sub(r'["\\\x00-\x1f]', "_", f"stepbench::{MODULE} {name} ({type(module).__name__})")
 
-    labels = {id(module): label(name, module) for name, module in model.named_modules() if name}
+    labels = {id(module): label(name, module) for module, name in modules.items() if name}
     running: list[record_function] = []
 
     def enter(module: nn.Module, *_: Any) -> None:

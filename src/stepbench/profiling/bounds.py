@@ -3,6 +3,8 @@
 from stepbench.core.numbers import figure
 from stepbench.core.profiled import Diagnosis
 from stepbench.profiling.case import Case
+from stepbench.profiling.tally import module_of
+from stepbench.profiling.work import total_ms
 
 _IDLE = 0.25
 _LONG_OPERATOR_US, _IN_LONG_OPERATORS = 50.0, 1 / 3
@@ -13,7 +15,7 @@ _THIN_REUSE = {"kernel": 32, "operator": 4}
 
 def bound(case: Case) -> Diagnosis | None:
     """At most one holds."""
-    if found := _launch_bound(case):
+    if found := _host_bound(case) or _launch_bound(case):
         return found
     limit = _THIN_REUSE[case.profile.unit]
     thin = case.ms(lambda one: (product := one.product) and product.reuse < limit)
@@ -25,6 +27,23 @@ def bound(case: Case) -> Diagnosis | None:
     return _bandwidth_bound(case, traffic, thin) if case.share(traffic) >= _TRAFFIC else None
 
 
+def _host_bound(case: Case) -> Diagnosis | None:
+    on_host, idle = case.traced.on_host, case.profile.idle_share
+    ms = total_ms(on_host)
+    if ms < _IDLE * max(case.step_ms, case.profile.profiled_step_ms) or (idle is not None and idle < _IDLE):
+        return None
+    worst = max(on_host, key=lambda one: one.us)
+    place = module_of(worst) if worst.source.module else worst.source.name
+    return Diagnosis(
+        rule="host-bound",
+        finding="Much of the time goes to code that is no PyTorch operator, such as Python or NumPy. Move it "
+        "out of the step, or onto tensors. The command times the step again.",
+        evidence=f"Such code takes {figure(ms)} ms of the {figure(case.step_ms)} ms step, most of all in "
+        f"{place}" + (f", in the {worst.phase} phase." if worst.phase not in (None, place) else "."),
+        command=case.command(),
+    )
+
+
 def _launch_bound(case: Case) -> Diagnosis | None:
     profile, step = case.profile, f"{figure(case.step_ms)} ms step"
     if profile.idle_share is None:
@@ -34,7 +53,7 @@ def _launch_bound(case: Case) -> Diagnosis | None:
         return Diagnosis(
             rule="launch-bound",
             finding="The operators are so short that calling them takes most of the time.",
-            evidence=f"It calls {profile.launches:,.0f} operators. Those of over {_LONG_OPERATOR_US:.0f} µs "
+            evidence=f"It calls {profile.launches:,} operators. Those of over {_LONG_OPERATOR_US:.0f} µs "
             f"take only {figure(long)} ms of the {step}.",
             command=case.beside_next_compile("default"),
         )
@@ -43,7 +62,7 @@ def _launch_bound(case: Case) -> Diagnosis | None:
     return Diagnosis(
         rule="launch-bound",
         finding="The GPU waits for the host to launch its kernels. A CUDA graph launches them all at once.",
-        evidence=f"The GPU is idle for {profile.idle_share:.0%} of the {step}, with {profile.launches:,.0f} "
+        evidence=f"The GPU is idle for {profile.idle_share:.0%} of the {step}, with {profile.launches:,} "
         f"launches of {figure(1000 * profile.busy_ms / profile.launches)} µs of work each.",
         command=case.beside_next_compile("cudagraph", "step"),
     )

@@ -9,7 +9,7 @@ from stepbench.axes.phases import has_backward
 from stepbench.core.numbers import figure
 from stepbench.core.profiled import Profile
 from stepbench.core.results import Row, Variant
-from stepbench.profiling.work import Steps, Work
+from stepbench.profiling.work import Traced, Work, total_ms
 
 _PART_OF = {
     "default": ("reduce-overhead", "max-autotune", "step"),
@@ -22,7 +22,7 @@ _PART_OF = {
 class Case:
     row: Row
     profile: Profile
-    steps: Steps
+    traced: Traced
     step_ms: float  # without the profiler
     given: Variant  # the axes that the user named
     settings: Sequence[str] = ()  # the user's flags that `run` needs too
@@ -35,7 +35,7 @@ class Case:
         return self.profile.unit == "kernel"
 
     def ms(self, wanted: Callable[[Work], object]) -> float:
-        return self.steps.ms([one for one in self.steps.work if wanted(one)])
+        return total_ms(filter(wanted, self.traced.work))
 
     def of_kinds(self, *kinds: str) -> float:
         return sum(self.profile.by_kind.get(kind, 0.0) for kind in kinds)
@@ -63,5 +63,6 @@ class Case:
         return self.beside("compile", *further) if further else self.beside_larger_batch()
 
     def beside_larger_batch(self) -> str:
+        """Where the batch is the function's own business, the command that times it again."""
         batch = self.row.variant["batch"]
-        return self.beside("batch", 4 * batch) if batch else self.beside("compile", "max-autotune")
+        return self.beside("batch", 4 * batch) if batch else self.command()

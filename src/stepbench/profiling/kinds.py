@@ -14,7 +14,7 @@ Table = tuple[tuple[Kind, str], ...]
 _BY_CAUSE: Table = (
     ("communication", r"^_?c10d\w*::"),
     ("attention", r"^\w+::_?(scaled_dot_product|flash_att|efficient_att)"),
-    ("normalisation", r"^aten::\w*(layer|batch|group|instance|rms)_norm|Norm\w*\)$"),
+    ("normalisation", r"^aten::\w*(layer|batch|group|instance|rms)_norm"),
 )
 _BY_OPERATOR: Table = (
     ("matrix product", r"(^|_)(add|badd|addb|b)?m[mv]$|matmul|linear|conv|rnn|lstm|^dot$"),
@@ -22,7 +22,8 @@ _BY_OPERATOR: Table = (
     ("copy", r"^(copy_|cat|stack|clone|_?to(_copy)?|contiguous|repeat|constant_pad_nd|_foreach_copy_)$"),
     (
         "elementwise",
-        r"dropout|bernoulli|^(sum|mean|var|a?max|a?min|fill_|zero_|uniform_|normal_|where)$|_foreach",
+        r"dropout|bernoulli|^(sum|mean|var|a?max|a?min|fill_|zero_|uniform_|normal_|where)$"
+        r"|_foreach|vector_norm|logsumexp|mse_loss|pool|fused_\w+_cell",
     ),
 )
 # Inductor names a kernel after all that it has fused, and after its neighbours, so those come first.
@@ -34,11 +35,15 @@ _BY_NAME: Table = (
     ("communication", r"nccl"),
     ("optimizer", r"Fused(Adam|Sgd|Optimizer)|AdamFunctor|^_adam$"),
     ("attention", r"flash|fmha|sdpa|attention|compute_dot_do_o|convert_dq"),
-    ("matrix product", r"gemm|gemv|nvjet|cutlass|xmma|splitKreduce|convolve|[dw]grad|^_product"),
-    ("normalisation", r"norm|softmax|GammaBeta|bn_[fb]w|^_cross_entropy"),
+    (
+        "matrix product",
+        r"gemm|gemv|nvjet|cutlass|xmma|splitKreduce|convolve|conv_depthwise|conv\dd|[dw]grad|^_product",
+    ),
+    ("normalisation", r"(?<!Lp)norm(?!al)|softmax|GammaBeta|bn_[fb]w|^_cross_entropy"),
     ("copy", r"copy|nchwToNhwc|nhwcToNchw"),
     ("elementwise", r"elementwise|reduce_kernel|dropout|multi_tensor_apply|^_column_sums|^\(compiled"),
 )
+_NORM_MODULE = re.compile(r"Norm(\dd)?\)$")  # such as an RMSNorm that is written out
 
 
 def kind_of(work: Work) -> Kind:
@@ -49,8 +54,10 @@ def kind_of(work: Work) -> Kind:
         return "optimizer"
     operator = work.operator
     own = _of_operator(operator.name) if operator else None
-    if work.is_transfer or own == "matrix product":  # even within a module that has Norm in its name
+    if work.is_transfer or own == "matrix product":
         return "copy" if work.is_transfer else "matrix product"
+    if _NORM_MODULE.search(work.source.module or ""):
+        return "normalisation"
     by_name = None if work.source.is_operator else _first(_BY_NAME, work.name, re.IGNORECASE)
     return kind or own or by_name or "other"
 

@@ -8,13 +8,14 @@ from stepbench.core.numbers import figure
 from stepbench.core.profiled import Diagnosis
 from stepbench.profiling.bounds import bound
 from stepbench.profiling.case import Case
-from stepbench.profiling.work import Work
+from stepbench.profiling.work import Work, total_ms
 
 # Shares of the time below which a fault is not worth a mention.
 _OPTIMIZER, _FP32, _MISALIGNED = 0.02, 0.1, 0.05
+_FEWEST_SCORES = 16  # in a row and a column
 _MANY_WAITS = 4  # libraries check a mask or the gradients once a step, which costs little
 _ALIGNED_BYTES, _PADDED_TO = 16, 64
-_WITHOUT_TENSOR_CORES = re.compile(r"sgemm|scudnn|f32f32_f32f32|ffma")
+_WITHOUT_TENSOR_CORES = re.compile(r"(sgemm|scudnn|f32f32_f32f32|ffma)(?!.*(bfloat16|half))")
 
 
 def diagnose(case: Case) -> list[Diagnosis]:
@@ -31,8 +32,8 @@ def _waits(case: Case) -> Diagnosis | None:
     effect = "makes the host wait for the GPU" if case.on_gpu else "would make the host wait for a GPU"
     return Diagnosis(
         rule="synchronisation",
-        finding=f"The step reads a tensor's value, as .item() does, which {effect} and rules out a "
-        "CUDA graph. Keep the value in a tensor. The command works once no read is left.",
+        finding=f"The step {effect}, as .item() and copies from the host do, which also rules out a CUDA "
+        "graph. Keep such values in tensors on the device. The command works once no wait is left.",
         evidence=f"{first.line} does so"
         + (f", in `{first.code}`" if first.code else "")
         + f". In all: {calls} a step.",
@@ -60,7 +61,8 @@ def _graph_breaks(case: Case) -> Diagnosis | None:
 def _math_attention(case: Case) -> Diagnosis | None:
     variant, kernel = case.row.variant, case.row.observed.get("attention_kernel") or ""
     if "math" in kernel:
-        evidence = f"SDPA ran its math kernel. Attention takes {case.spent(case.of_kinds('attention'))}."
+        ms = case.of_kinds("attention")  # a compiler takes it apart
+        evidence = "SDPA ran its math kernel" + (f", which takes {case.spent(ms)}." if ms else ".")
         if attention.allowed_kernels(variant["attention"]):
             command = case.beside("attention", "sdpa")
         elif case.has_tensor_cores and variant["precision"] in ("fp32", "tf32"):
@@ -70,7 +72,7 @@ def _math_attention(case: Case) -> Diagnosis | None:
             command = case.command(attention=("sdpa:math", "sdpa:flash"))
     elif kernel == "eager":
         evidence, command = "The model's attention is eager.", case.beside("attention", "sdpa")
-    elif not kernel and (shape := next(filter(None, map(_attention_scores, case.steps.work)), None)):
+    elif not kernel and (shape := _attention_scores(case.traced.work)):
         evidence = (
             f"A softmax runs over scores of {'×'.join(map(str, shape))}. Call scaled_dot_product_attention."
         )
@@ -85,12 +87,18 @@ def _math_attention(case: Case) -> Diagnosis | None:
     )
 
 
-def _attention_scores(work: Work) -> list[int] | None:
-    operator = work.operator
-    if not operator or operator.name != "aten::_softmax" or operator.args["Concrete Inputs"][1] == "1":
-        return None
-    shape: list[int] = operator.args["Input Dims"][0]
-    return shape if len(shape) > 2 and shape[-1] == shape[-2] > 1 else None
+def _attention_scores(work: list[Work]) -> list[int] | None:
+    """The shape of a softmax over what the latest product, a batched one, has made."""
+    made = None
+    for one in work:
+        operator = one.operator
+        if operator and (product := one.product):
+            made = [product.m, product.n] if operator.name in ("aten::bmm", "aten::baddbmm") else None
+        elif operator and made and operator.name == "aten::_softmax" and min(made) >= _FEWEST_SCORES:
+            shape: list[int] = operator.args["Input Dims"][0]
+            if shape[-2:] == made:
+                return shape
+    return None
 
 
 def _fp32_products(case: Case) -> Diagnosis | None:
@@ -109,14 +117,14 @@ def _fp32_products(case: Case) -> Diagnosis | None:
 def _misaligned(case: Case) -> Diagnosis | None:
     """It matters only to tensor cores."""
     by_size = collections.defaultdict(list)
-    for work in case.steps.work if case.on_gpu else ():
+    for work in case.traced.work if case.on_gpu else ():
         if (product := work.product) and not _WITHOUT_TENSOR_CORES.search(work.name):
             odd = [
                 size for size in product.pitches if size > 1 and size * product.item_bytes % _ALIGNED_BYTES
             ]
             by_size[max(odd, default=0)].append(work)
-    size = max(filter(None, by_size), key=lambda size: case.steps.ms(by_size[size]), default=0)
-    if not size or case.share(ms := case.steps.ms(by_size[size])) < _MISALIGNED:
+    size = max(filter(None, by_size), key=lambda size: total_ms(by_size[size]), default=0)
+    if not size or case.share(ms := total_ms(by_size[size])) < _MISALIGNED:
         return None
     padded, variant = -(-size // _PADDED_TO) * _PADDED_TO, case.row.variant
     if key := next((key for key, value in case.sizes.items() if value == size), None):
@@ -145,6 +153,8 @@ def _unfused_optimizer(case: Case) -> Diagnosis | None:
     return Diagnosis(
         rule="unfused optimizer",
         finding=f"The {impl} optimizer passes over the weights many times, and a {better} one once.",
-        evidence=f"It takes {figure(timing.median)} ms, {timing.median / case.step_ms:.0%} of the step.",
+        evidence=f"It takes {figure(timing.median)} ms, {timing.median / case.step_ms:.0%} of the step."
+        + " The command has default hyperparameters in place of yours."
+        * ("own_optimizer" in case.row.observed),
         command=case.command(optimizer=variant["optimizer"], optimizer_impl=(impl, better)),
     )

@@ -20,6 +20,7 @@ class Span:
     event: Event
     parent: "Span | None" = None
     origin: "Span | None" = None  # of a backward node
+    children: int = 0
     children_us: float = 0.0
 
     @property
@@ -71,6 +72,7 @@ def spans_in(events: list[Event]) -> list[Span]:
             stack.pop()
         if stack:
             span.parent = stack[-1]
+            span.parent.children += 1
             span.parent.children_us += span.event["dur"]
         stack.append(span)
     _link_backward(spans)

@@ -7,30 +7,30 @@ from typing import TypeVar
 from stepbench.core.profiled import KernelTime, Kind, ModuleTime, Profile, Synchronisation
 from stepbench.forecast.owners import OUTSIDE, family
 from stepbench.profiling.kinds import kind_of
-from stepbench.profiling.work import Steps, Work
+from stepbench.profiling.work import Traced, Work, total_ms
 
 Key = TypeVar("Key", bound=Hashable)
 
 _UNKNOWN_LINE = "(unknown line)"
 
 
-def tally(steps: Steps, on_gpu: bool, step_ms: float, waits: list[Synchronisation]) -> Profile:
-    kinds = {one: kind_of(one) for one in steps.work}
-    busy_ms = _busy_us(steps.work) / steps.count / 1000 if on_gpu else steps.ms(steps.work)
-    if (unplaced := steps.waits // steps.count - sum(one.calls for one in waits)) > 0:
+def tally(step: Traced, on_gpu: bool, step_ms: float, waits: list[Synchronisation]) -> Profile:
+    kinds = {one: kind_of(one) for one in step.work}
+    busy_ms = _busy_us(step.work) / 1000 if on_gpu else total_ms(step.work)
+    if (unplaced := step.waits - sum(one.calls for one in waits)) > 0:
         waits = [*waits, Synchronisation(line=_UNKNOWN_LINE, calls=unplaced)]
-    by_kernel = _ranked(steps.work, lambda one: (one.name, kinds[one]))
+    by_kernel = _ranked(step.work, lambda one: (one.name, kinds[one]))
     return Profile(
         unit="kernel" if on_gpu else "operator",
-        kernel_ms=steps.ms(steps.work),
+        kernel_ms=total_ms(step.work),
         busy_ms=busy_ms,
-        profiled_step_ms=steps.us / steps.count / 1000,
+        profiled_step_ms=step.us / 1000,
         idle_share=max(0.0, 1 - busy_ms / step_ms) if on_gpu else None,
-        launches=steps.launches / steps.count,
-        by_phase={k: steps.ms(w) for k, w in _ranked(steps.work, lambda one: one.phase or "other").items()},
-        by_kind={kind: steps.ms(work) for kind, work in _ranked(steps.work, kinds.__getitem__).items()},
-        kernels=[_kernel(steps, *key, work) for key, work in by_kernel.items()],
-        modules=_modules(steps),
+        launches=step.launches,
+        by_phase={k: total_ms(w) for k, w in _ranked(step.work, lambda one: one.phase or "other").items()},
+        by_kind={kind: total_ms(work) for kind, work in _ranked(step.work, kinds.__getitem__).items()},
+        kernels=[_kernel(*key, work) for key, work in by_kernel.items()],
+        modules=_modules(step),
         synchronisations=waits,
         diagnoses=[],
     )
@@ -51,26 +51,25 @@ def _busy_us(work: list[Work]) -> float:
     return busy
 
 
-def _kernel(steps: Steps, name: str, kind: Kind, work: list[Work]) -> KernelTime:
+def _kernel(name: str, kind: Kind, work: list[Work]) -> KernelTime:
     operator = next(iter(_ranked(work, lambda one: found.name if (found := one.operator) else None)))
-    return KernelTime(
-        name=name, kind=kind, operator=operator, calls=len(work) / steps.count, ms=steps.ms(work)
-    )
+    return KernelTime(name=name, kind=kind, operator=operator, calls=len(work), ms=total_ms(work))
 
 
-def _modules(steps: Steps) -> list[ModuleTime]:
-    def folded(one: Work) -> str:
-        name, _, cls = (one.source.module or "").removesuffix(")").rpartition(" (")
-        return family(name, cls) if name else OUTSIDE
+def module_of(work: Work) -> str:
+    name, _, cls = (work.source.module or "").removesuffix(")").rpartition(" (")
+    return family(name, cls) if name else OUTSIDE
 
-    passes = [one for one in steps.work if one.phase in ("forward", "backward")]
+
+def _modules(step: Traced) -> list[ModuleTime]:
+    passes = [one for one in step.work if one.phase in ("forward", "backward")]
     if not any(one.source.module for one in passes):
         return []
     return [
         ModuleTime(
             name=name,
-            forward_ms=steps.ms(one for one in work if one.phase == "forward"),
-            backward_ms=steps.ms(one for one in work if one.phase == "backward"),
+            forward_ms=total_ms(one for one in work if one.phase == "forward"),
+            backward_ms=total_ms(one for one in work if one.phase == "backward"),
         )
-        for name, work in _ranked(passes, folded).items()
+        for name, work in _ranked(passes, module_of).items()
     ]

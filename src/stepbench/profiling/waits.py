@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import re
 import traceback
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakIdKeyDictionary
 
 from stepbench.core.profiled import Synchronisation
 from stepbench.forecast.values import LIBRARIES, MACHINERY
@@ -21,6 +23,7 @@ from stepbench.workloads.trees import tensors_in
 _WARNING = "called a synchronizing CUDA operation"
 _PAST_THE_DISPATCHER = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__repr__)
 _READING = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_WRAPPERS = re.compile(r"/torch/_(dynamo/|compile\.py)")
 _NOT_THE_CALLER = (__file__, warnings.__file__)
 
 Note = Callable[[], None]
@@ -32,7 +35,7 @@ def find_waits(run: Callable[[], object], device: torch.device) -> list[Synchron
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def note() -> None:
         frames = [one for one in traceback.extract_stack() if not one.filename.startswith(_NOT_THE_CALLER)]
-        frames = [one for one in frames if "_dynamo" not in one.filename]
+        frames = [one for one in frames if not _WRAPPERS.search(one.filename)]
         outside = [one for one in frames if not one.filename.startswith(MACHINERY)]
         frame = (outside or frames)[-1]
         own = bool(outside) and not frame.filename.startswith(LIBRARIES)
@@ -85,6 +88,9 @@ def _on_gpu(note: Note) -> Iterator[None]:
 
 @contextlib.contextmanager
 def _on_cpu(note: Note) -> Iterator[None]:
+    # Single numbers that are made from nothing, as for `torch.rand([]) < p`, stay on the host beside a GPU.
+    on_host = WeakIdKeyDictionary()
+
     class Functions(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             if func in _PAST_THE_DISPATCHER:
@@ -93,9 +99,17 @@ def _on_cpu(note: Note) -> Iterator[None]:
 
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if _reads_values(func, args, kwargs or {}):
+            from_host = func is torch.ops.aten.lift_fresh.default or all(
+                one in on_host for one in tensors_in(args)
+            )
+            if not from_host and _reads_values(func, args, kwargs or {}):
                 note()
-            return func(*args, **(kwargs or {}))
+            result = func(*args, **(kwargs or {}))
+            if from_host and isinstance(result, Tensor) and result.numel() == 1:
+                on_host[result] = True
+            elif isinstance(result, Tensor):  # it may have been written to
+                on_host.pop(result, None)
+            return result
 
     with torch.compiler.set_stance("force_eager"), Functions(), Operators():
         yield

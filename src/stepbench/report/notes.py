@@ -47,6 +47,8 @@ def _measured(row: Row, labels: Labels) -> Iterator[str]:
             f"pays off after {steps:,} steps" if steps else "",
         ]
         yield ", ".join(filter(None, parts)) + "."
+    if row.trace:
+        yield f"the trace is in {row.trace}, for ui.perfetto.dev."
     yield from left_out(row)
     for warning in row.warnings:
         yield f"warning: {warning}"

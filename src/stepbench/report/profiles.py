@@ -42,14 +42,14 @@ def _summary(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
     if profile.idle_share is None:
         yield (
             "operators",
-            f"{profile.launches:,.0f} calls, {figure(profile.kernel_ms)} ms "
+            f"{profile.launches:,} calls, {figure(profile.kernel_ms)} ms "
             f"in a step of {figure(profile.profiled_step_ms)} ms under the profiler",
         )
     else:
         yield (
             "kernels",
             f"{figure(profile.kernel_ms)} ms in {row.kernel_launches:,} kernels, from "
-            f"{profile.launches:,.0f} launches. The GPU is idle {profile.idle_share:.0%} of the step",
+            f"{profile.launches:,} launches. The GPU is idle {profile.idle_share:.0%} of the step",
         )
     if row.memory.peak_bytes:
         yield "peak", size(row.memory.peak_bytes)
@@ -57,9 +57,7 @@ def _summary(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
     for number, wait in enumerate(profile.synchronisations[:_SHOWN]):
         yield title * (not number), f"{wait.calls} at {wait.line}" + (f": {wait.code}" if wait.code else "")
     if not profile.synchronisations:
-        yield title, "none"
-    if row.trace:
-        yield "trace", f"{row.trace}, for ui.perfetto.dev"
+        yield title, "none" if profile.unit == "kernel" else "none in the forward and backward passes"
     if profile.memory_snapshot:
         yield "snapshot", f"{profile.memory_snapshot}, for pytorch.org/memory_viz"
 
@@ -76,7 +74,7 @@ def _print_tables(profile: Profile, console: Console) -> None:
     kernels: list[Column[KernelTime]] = [
         Column(profile.unit, _short_name, "left"),
         Column("kind", lambda one: one.kind, "left"),
-        Column("calls", lambda one: f"{one.calls:,.0f}"),
+        Column("calls", lambda one: f"{one.calls:,}"),
         Column("ms", lambda one: figure(one.ms)),
         Column("share", lambda one: share(one.ms)),
     ]

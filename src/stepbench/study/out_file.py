@@ -72,15 +72,20 @@ class OutFile:
                 "Give the same models and axes as before, or more."
             )
 
-    def make_room(self) -> None:
-        if self._must_set_aside:
-            self._set_aside(self._path)
-            self._must_set_aside = False
-
     def save(self, results: Results) -> None:
+        self._write(results.save)
+
+    def take(self, draft: Path) -> str:
+        """Returns the file's path."""
+        self._write(lambda path: write_atomically(path, draft.read_bytes()))
+        return str(self._path)
+
+    def _write(self, write: Callable[[Path], None]) -> None:
         try:
-            self.make_room()
-            results.save(self._path)
+            if self._must_set_aside:
+                self._set_aside(self._path)
+                self._must_set_aside = False
+            write(self._path)
         except OSError as error:
             raise StepbenchError(f"cannot save {self._path}: {error.strerror}.") from None
 

@@ -1,5 +1,10 @@
 """`profile` of one variant."""
 
+import dataclasses
+import tempfile
+from pathlib import Path
+from typing import Any
+
 from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts, ProfileJob
 from stepbench.core.results import Row
@@ -9,15 +14,16 @@ from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher
 from stepbench.study.out_file import OutFile
 
+_FILES = ("trace", "memory_snapshot")
 _FOR_RUN_TOO = ("device", "seed", "weights", "trust_remote_code")
 
 
 class ProfileStudy(OneJobStudy):
     def _prepare_files(self) -> None:
-        paths = {name: getattr(self._settings, name) for name in ("trace", "memory_snapshot")}
-        self._files = [
-            OutFile(path, False, self._listener.notice, flag(name)) for name, path in paths.items() if path
-        ]
+        paths = {name: path for name in _FILES if (path := getattr(self._settings, name))}
+        self._files = {
+            name: OutFile(path, False, self._listener.notice, flag(name)) for name, path in paths.items()
+        }
         named = [path.resolve() for path in (*paths.values(), self._settings.out) if path]
         if len(set(named)) < len(named):
             raise UsageError("--out, --trace and --memory-snapshot each need a file of their own.")
@@ -28,21 +34,27 @@ class ProfileStudy(OneJobStudy):
         super()._carry_out(launcher, facts, planned)
 
     def _row(self, entry: Planned, launcher: Launcher, facts: Facts) -> Row:
-        for file in self._files:
-            file.make_room()
-        given = [*self._request.axes, *["batch"] * bool(entry.model.batch)]
-        job = ProfileJob(
-            settings=self._settings,
-            id=entry.id,
-            model=entry.model,
-            variant=entry.variant,
-            given=given,
-            flags=self._flags(),
-        )
-        outcome = launcher.run(job, self._settings.timeout)
-        if outcome.bad_input:
-            self._bad_input.add(entry.id)
-        return outcome.row or entry.failed(outcome).blank_row()
+        # The worker writes drafts, so that earlier files stay where they are if it fails.
+        with tempfile.TemporaryDirectory() as folder:
+            drafts: dict[str, Any] = {
+                name: Path(folder, name + getattr(self._settings, name).suffix) for name in self._files
+            }
+            job = ProfileJob(
+                settings=dataclasses.replace(self._settings, **drafts),
+                id=entry.id,
+                model=entry.model,
+                variant=entry.variant,
+                given=[*self._request.axes, *["batch"] * bool(entry.model.batch)],
+                flags=self._flags(),
+            )
+            outcome = launcher.run(job, self._settings.timeout)
+            if outcome.bad_input:
+                self._bad_input.add(entry.id)
+            if not (outcome.row and outcome.row.profile):
+                return entry.failed(outcome).blank_row()
+            saved = {name: file.take(drafts[name]) for name, file in self._files.items()}
+        outcome.row.trace, outcome.row.profile.memory_snapshot = map(saved.get, _FILES)
+        return outcome.row
 
     def _flags(self) -> list[str]:
         words: list[str] = []

@@ -51,7 +51,11 @@ def record_trace(row: Row, step: Step, timed: Timed, path: Path | None) -> chrom
         not timed.compiled.graphs or row.variant["optimizer_impl"] == "compiled"
     )
     step_ms = statistics.median(timed.process.step_ms)
-    trace = chrome.record(step, step.device, step_ms, step.model if is_plain else None)
+    roots = zip(step.modules, ("", "loss_fn"), strict=False)
+    names = {
+        one: name for root, prefix in reversed(list(roots)) for name, one in root.named_modules(prefix=prefix)
+    }
+    trace = chrome.record(step, step.device, step_ms, names if is_plain else {})
     row.trace = chrome.save(trace, path) if path else None
     return trace
 

@@ -3,6 +3,7 @@
 import contextlib
 import pickle
 import statistics
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -12,7 +13,7 @@ from stepbench.axes.phases import has_backward
 from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.files import write_atomically
 from stepbench.core.job import Outcome, ProfileJob
-from stepbench.core.profiled import Synchronisation
+from stepbench.core.profiled import Profile, Synchronisation
 from stepbench.core.results import Row
 from stepbench.core.stats import Rule
 from stepbench.core.summary import summarize
@@ -22,7 +23,7 @@ from stepbench.profiling.case import Case
 from stepbench.profiling.rules import diagnose
 from stepbench.profiling.tally import tally
 from stepbench.profiling.waits import find_waits
-from stepbench.profiling.work import read_steps
+from stepbench.profiling.work import Traced, typical_step
 from stepbench.worker.assemble import assemble, backends
 from stepbench.worker.inspection import count_and_measure, count_flops, record_trace
 from stepbench.worker.machine import choose_device
@@ -30,6 +31,7 @@ from stepbench.worker.step import Step
 from stepbench.worker.timing import time_step
 
 _SNAPSHOT_STEPS, _SNAPSHOT_ENTRIES = 2, 1_000_000
+_INFLATED = 1.5
 
 
 def profile_row(job: ProfileJob) -> Outcome:
@@ -46,21 +48,22 @@ def profile_row(job: ProfileJob) -> Outcome:
         row.processes, row.warnings = [timed.process], row.warnings + timed.warnings
         kernels = count_and_measure(row, step, timed, gpu, own_process=True)
         trace = record_trace(row, step, timed, settings.trace)
-        steps = read_steps(trace["traceEvents"], on_gpu)
+        traced = typical_step(trace["traceEvents"], on_gpu)
         step_ms = statistics.median(timed.process.step_ms)
-        profile = row.profile = tally(steps, on_gpu, step_ms, _waits(row, step))
+        profile = row.profile = tally(traced, on_gpu, step_ms, _waits(row, step))
         if settings.memory_snapshot:
             profile.memory_snapshot = _save_snapshot(row, step, settings.memory_snapshot)
         count_flops(row, step, kernels)
 
+    row.warnings += _doubts(traced, profile, step_ms)
     if on_gpu:
-        row.kernel_launches = round(sum(not one.is_transfer for one in steps.work) / steps.count)
+        row.kernel_launches = sum(not one.is_transfer for one in traced.work)
     summarize(row, Rule(1, sequential=False), torch.cuda.get_device_name(device) if on_gpu else None)
     profile.diagnoses = diagnose(
         Case(
             row,
             profile,
-            steps,
+            traced,
             step_ms,
             {name: job.variant[name] for name in job.given},
             job.flags,
@@ -70,6 +73,14 @@ def profile_row(job: ProfileJob) -> Outcome:
         )
     )
     return Outcome(row=row)
+
+
+def _doubts(traced: Traced, profile: Profile, step_ms: float) -> Iterator[str]:
+    if traced.unplaced:
+        yield f"the profiler lost the launches of {traced.unplaced:,} kernels, so the tables may lack some."
+    if profile.busy_ms > _INFLATED * step_ms:
+        ratio = profile.busy_ms / step_ms
+        yield f"under the profiler the {profile.unit}s took {ratio:.1f} times the step, so go by shares."
 
 
 def _waits(row: Row, step: Step) -> list[Synchronisation]:
