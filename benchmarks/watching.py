@@ -43,7 +43,7 @@ def training(kind):
         return model, torch.randint(50257, (8, 768), device=device), loss
     if kind == "deep":
         layers = [nn.Sequential(nn.Linear(128, 128), nn.LayerNorm(128), nn.GELU()) for _ in range(75)]
-        model, batch = nn.Sequential(*layers), torch.randn(256, 128)
+        model, batch = nn.Sequential(*layers), torch.randn(96, 128)
     else:
         model, batch = nn.Sequential(nn.Linear(1, 1), *[nn.Identity() for _ in range(300)]), torch.ones(1)
     return model.to(device), batch.to(device), lambda model, batch: model(batch).sum()
@@ -122,7 +122,7 @@ def compare(kind, seconds, steps, folder):
     plain.close()
     step = statistics.median(pair[0] for pair in pairs)
     added = within_process([with_watch - without for without, with_watch in pairs])
-    print(f"{kind}: {len(pairs)} pairs of {steps} steps; unwatched step {step:.3f} ms")
+    print(f"{kind}: {len(pairs)} pairs of {steps} steps in two processes; unwatched step {step:.3f} ms")
     print(
         f"watch adds {added.median:.3f} ms ({added.low:.3f} to {added.high:.3f}), "
         f"{added.median / step:.2%} ({added.low / step:.2%} to {added.high / step:.2%}) of this step, "

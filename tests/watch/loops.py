@@ -295,6 +295,17 @@ def new_optimizer_each_step():
 
 
 @loop
+def gradient_penalty():
+    model, optimizer = training()
+    for x in batches():
+        y = model(x).sum()
+        (slope,) = torch.autograd.grad(y, model.layer.weight, retain_graph=True)
+        (y + slope.sum()).backward()
+        optimizer.step()
+        spend(OTHER)
+
+
+@loop
 def scaler():
     def slow_to_list(parameters):
         spend(2)

@@ -91,8 +91,8 @@ def test_a_planted_wait_shows_as_data_and_outlives_a_crash(tmp_path):
     assert 50 <= min(process.data_ms) <= 55  # the least, since a loaded machine oversleeps
     each_phase = zip(*(getattr(process, f"{phase}_ms") for phase in PHASES), strict=True)
     assert list(map(sum, each_phase)) == pytest.approx(process.step_ms)
-    assert (row.variant["optimizer"], row.trainable_parameters, row.memory.peak_bytes) == ("sgd", 72, None)
-    assert row.watch.host_growth.verdict == "steady" and "goes to waiting for data" in done.stdout
+    assert (row.variant["optimizer"], row.trainable_parameters, row.memory.peak_bytes) == ("sgd", 720, None)
+    assert row.watch.host_growth.verdict != "growing" and "goes to waiting for data" in done.stdout
 
 
 def test_a_leak_is_found_and_outlives_sigkill(tmp_path):

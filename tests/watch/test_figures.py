@@ -121,7 +121,7 @@ def test_live_tensors_are_held_to_a_finer_bound_than_resident_memory():
 
 
 def test_the_heap_shows_a_leak_that_resident_memory_hides_and_the_reverse():
-    heap = row_of(step(heap_bytes=5000 * index) for index in range(20)).watch.host_growth
+    heap = row_of(step(heap_bytes=6000 * index) for index in range(20)).watch.host_growth
     resident = row_of(step(heap_bytes=MB, host_bytes=MB * index) for index in range(20)).watch.host_growth
     assert (heap.of, heap.verdict, resident.of, resident.verdict) == (
         "heap",

@@ -50,6 +50,7 @@ def evaluation_ms(loop):
         "gan": [50, 40, 60, 10, 2],
         "two_optimizers_one_loss": [50, 10, 20, 10, 1],
         "new_optimizer_each_step": PLAIN,
+        "gradient_penalty": [50, 10, 40, 5, 1],
         "scaler": [50, 10, 20, 7, 1],
         "checkpoint": [50, 10, 30, 5, 1],
         "reentrant_checkpoint": [50, 10, 30, 5, 1],
@@ -71,6 +72,11 @@ def test_every_step_has_its_planted_phases(loops, name, expected):
 
 def test_the_first_step_leaves_out_the_scripts_setting_up(loops):
     assert steps(loops["plain"])[0].phases_ms == pytest.approx([50, 10, 20, 5, 0])
+
+
+def test_only_passes_that_add_to_the_gradients_are_accumulation(loops):
+    names = ("accumulation", "gradient_penalty", "gan")
+    assert [said(loops[name], "described")[0]["variant"]["accumulate"] for name in names] == [3, 1, None]
 
 
 def test_the_start_of_an_epoch_is_data(loops):

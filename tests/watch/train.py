@@ -21,8 +21,8 @@ class Samples(torch.utils.data.Dataset):
 
 
 def main():
-    model, kept = nn.Sequential(nn.Linear(8, 8)), []
-    optimizer = torch.optim.SGD(model.parameters(), lr=0.001)
+    model, kept = nn.Sequential(*[nn.Linear(8, 8) for _ in range(10)]), []
+    optimizer = ENDING != "never" and torch.optim.SGD(model.parameters(), lr=0.001)
     workers = {"swallow": "spawn", "kill": "fork", "wait": "fork"}.get(ENDING)
     loader = torch.utils.data.DataLoader(
         Samples(), num_workers=bool(workers), multiprocessing_context=workers

@@ -98,7 +98,7 @@ def _steps(row: Row, watch: Watch) -> str:
     passes, optimizers = row.variant.get("accumulate") or 1, row.observed.get("optimizers", [])
     text = f"{watch.steps:,} measured"
     if passes > 1:
-        text += f", with {passes} backward passes in the first"
+        text += f", accumulating {passes} batches"
     if len(optimizers) > 1:
         text += f", with {len(optimizers)} optimizers"
     left_out = [
@@ -126,13 +126,13 @@ def _peak(row: Row, watch: Watch) -> str:
 
 
 def _growth(growth: Growth) -> str:
-    span = f"from {size(growth.first_bytes)} to {size(growth.last_bytes)}"
     if growth.bytes_per_step is None:
         return f"it takes {FEWEST_STEPS} measured steps to tell whether it grows."
+    rate = size(round(growth.bytes_per_step))
     if growth.verdict == "growing":
-        return f"grows by {size(round(growth.bytes_per_step))} a step, {span}."
+        return f"grows by {rate} a step. {size(growth.last_bytes)} in use after the last."
     if growth.verdict == "unclear":
-        return f"went {span}, but not evenly. More steps would show whether it levels off."
+        return f"rose by {rate} a step, too briefly or unevenly to tell a leak. Try more steps."
     return f"no growth seen. {size(growth.last_bytes)} in use after the last step."
 
 

@@ -12,7 +12,7 @@ _PARTS = 5
 _SETTLING = 0.2  # the share of the run in which allocators and caches may still fill
 _EVEN = 0.25  # each part must rise by this share of the mean rise: warm-up levels off, and a leak does not
 # Bytes in all, and in a step. The host's memory creeps in any Python program that keeps a log.
-_LEAST = {"tensors": (1, 0), "heap": (2**13, 2**10), "resident": (2**19, 2**11)}
+_LEAST = {"tensors": (1, 0), "heap": (2**16, 2**10), "resident": (2**19, 2**11)}
 _NEVER_CREEP = 2**26  # bytes, however many steps they took
 
 
@@ -56,10 +56,10 @@ class MemoryTrend:
         centre = statistics.median(residuals)
         scatter = statistics.median(abs(residual - centre) for residual in residuals)
         creeps = growth.bytes_per_step < self._least_per_step and total < _NEVER_CREEP
-        if creeps or total < max(self._least, 4 * scatter):
+        levelled_off = max(rises[len(rises) // 2 :]) <= 0
+        even, enough = min(rises) >= _EVEN * total / len(rises), total >= self._least
+        if creeps or levelled_off or total <= 4 * scatter or not (even or enough):
             growth.verdict = "steady"
-        elif min(rises) >= _EVEN * total / len(rises):
+        elif even and enough:
             growth.verdict = "growing"
-        elif max(rises[len(rises) // 2 :]) <= 0:
-            growth.verdict = "steady"  # it has levelled off
         return growth

@@ -17,7 +17,7 @@ from stepbench.core.watch_protocol import ORDERS, Orders
 
 _STARTUP = Path(__file__).absolute().parents[1] / "watcher" / "startup"
 _RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
-_POLL_S = 0.02  # reading in batches, the script's writes wake nobody
+_POLL_S = 0.04  # reading in batches, the script's writes wake nobody
 _WITNESS_S = 0.25
 GRACE_S = 30  # for the script's own clean-up after --steps
 

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 from stepbench.core.watch_protocol import Topic
 
@@ -20,6 +21,9 @@ class Channel:
         except BrokenPipeError:  # stepbench was killed, and the script must not outlive it
             self.close()
             os.kill(os.getpid(), signal.SIGTERM)
+        except OSError:  # the script closed a descriptor that was not its own
+            self._pipe = None
+            print("stepbench: the script closed the pipe, so later steps go unreported.", file=sys.stderr)
 
     def close(self) -> None:
         pipe, self._pipe = self._pipe, None

@@ -12,15 +12,26 @@ import torch
 from stepbench.meters.memory import peak_rss_bytes
 from stepbench.watcher.heap import Heap
 
+_THINNING = 32  # the host is read every count / 32 steps, which a trend does not miss, and at least every 32
 
-def read_memory(gpu: torch.device | None, heap: Heap) -> tuple[Any, ...]:
-    """The last fields of a StepReport."""
-    host = (_own_resident_bytes(), peak_rss_bytes())
-    if gpu is None:
-        return (*host, heap.used_bytes())
-    stats = torch.cuda.memory_stats_as_nested_dict(gpu)
-    allocated = stats["allocated_bytes"]["all"]
-    return (*host, None, allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["peak"])
+
+class Gauges:
+    def __init__(self) -> None:
+        self._heap = Heap()
+        self._host: tuple[int | None, ...] = ()
+        self._count = self._due = 0
+
+    def read(self, gpu: torch.device | None) -> tuple[Any, ...]:
+        """The last fields of a StepReport."""
+        if self._count >= self._due:
+            self._host = (_own_resident_bytes(), peak_rss_bytes(), None if gpu else self._heap.used_bytes())
+            self._due = self._count + min(self._count // _THINNING, _THINNING)
+        self._count += 1
+        if gpu is None:
+            return self._host
+        stats = torch.cuda.memory_stats_as_nested_dict(gpu)
+        allocated = stats["allocated_bytes"]["all"]
+        return (*self._host, allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["peak"])
 
 
 def _own_resident_bytes() -> int:
@@ -33,5 +44,5 @@ def _own_resident_bytes() -> int:
 
 @functools.cache
 def _statm() -> int:
-    """Kept open: psutil takes ten times as long, and this is read in every step."""
+    """Kept open: psutil takes several times as long."""
     return os.open("/proc/self/statm", os.O_RDONLY)

@@ -33,7 +33,11 @@ def install(session: Session) -> None:
     hook(dataloader.DataLoader, "__iter__", lambda args, _: session.enter_epoch(args[0]))
     hook(dataloader._BaseDataLoaderIter, "__next__", lambda args, _: session.enter_batch(args[0]))
     # Below backward() and grad(), which Dynamo knows by identity.
-    hook(torch.autograd, "_engine_run_backward", lambda args, _: session.enter_backward(args[0]))
+    hook(
+        torch.autograd,
+        "_engine_run_backward",
+        lambda args, kwargs: session.enter_backward(args[0], kwargs.get("accumulate_grad", True)),
+    )
     note_traced = _hook_optimizers(session)
     hook(
         torch.amp.GradScaler,

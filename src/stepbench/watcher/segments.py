@@ -12,7 +12,7 @@ Phase = Literal["data", "forward", "backward", "optimizer", "other", "evaluation
 class Segment:
     kind: Kind
     source: int = 0  # the id of the loader, or of the first callee
-    grad: bool = True
+    grad: bool = True  # whether gradients are on; for a backward pass, whether it adds to .grad
     training: bool | None = None  # a module's mode; None for a compiled function
     callees: set[int] = field(default_factory=set)
     opens: bool = False  # the loader began an epoch

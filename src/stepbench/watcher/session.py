@@ -14,8 +14,7 @@ from stepbench.core.errors import summary
 from stepbench.core.watch_protocol import Topic
 from stepbench.watcher import dynamo, stopping
 from stepbench.watcher.clock import Clock
-from stepbench.watcher.gauges import read_memory
-from stepbench.watcher.heap import Heap
+from stepbench.watcher.gauges import Gauges
 from stepbench.watcher.segments import Segment
 from stepbench.watcher.steps import Steps
 from stepbench.watcher.timeline import Timeline
@@ -40,10 +39,8 @@ class CompiledFunction:
 class Session:
     def __init__(self, send: Callable[[Topic, Any], None], steps: int | None, warmup: int | None) -> None:
         self._send, self._most_steps = send, steps
-        self._clock, heap = Clock(), Heap()
-        self._steps = Steps(
-            lambda step: send("step", step), lambda: read_memory(self._clock.gpu, heap), warmup
-        )
+        self._clock, gauges = Clock(), Gauges()
+        self._steps = Steps(lambda step: send("step", step), lambda: gauges.read(self._clock.gpu), warmup)
         self._timeline = Timeline(self._clock, self._steps, steps)
         self._thread = threading.get_ident()
         self._place: _Place = "script"
@@ -66,6 +63,10 @@ class Session:
             self.abandon()
             self._warn(f"stepbench stopped measuring early: {summary(error, 200)}")
             return None
+
+    def leave(self, leave: Leave, result: Any, error: BaseException | None) -> None:
+        if self._active:
+            leave(result, error)
 
     def abandon(self) -> None:
         self._active, self._stopped, self.ignores_modules = False, False, True
@@ -105,7 +106,7 @@ class Session:
             if leave_call:
                 leave_call(result, error)
                 if function.traced_update and not function.real_update and not error:
-                    self._update_in_graph(function)
+                    self._update_in_graph()
 
         return leave
 
@@ -125,16 +126,17 @@ class Session:
 
     def enter_epoch(self, loader: object) -> Leave | None:
         leave_data = self._enter_data(Segment("data", id(loader), torch.is_grad_enabled(), opens=True))
+        if not leave_data:
+            return None
 
         def leave(iterator: Any, error: BaseException | None) -> None:
-            if leave_data:
-                leave_data(iterator, error)
-            if self._active and not error:
+            leave_data(iterator, error)
+            if not error:
                 self._loaders[iterator] = id(loader)
                 if workers := [worker.pid for worker in multiprocessing.active_children()]:
                     self._send("processes", workers)
 
-        return leave if leave_data else None
+        return leave
 
     def enter_batch(self, iterator: object) -> Leave | None:
         source = self._loaders.get(iterator, id(iterator))
@@ -154,7 +156,7 @@ class Session:
 
         return leave
 
-    def enter_backward(self, outputs: Any) -> Leave | None:
+    def enter_backward(self, outputs: Any, accumulates: bool) -> Leave | None:
         if self._stopped:
             self._send("processes", stopping.descendants())
             stopping.exit_now()
@@ -166,7 +168,7 @@ class Session:
         if isinstance(loss, torch.Tensor) and loss.is_cuda and not self._follow(loss.device):
             return None
         self._seen["backward"] += 1
-        self._timeline.begin(Segment("backward"))
+        self._timeline.begin(Segment("backward", grad=accumulates))
         place = self._move("backward")
 
         def leave(result: Any, error: BaseException | None) -> None:
@@ -246,7 +248,7 @@ class Session:
         if self._compiled:
             self._compiled.traced_update = True
 
-    def _update_in_graph(self, function: CompiledFunction) -> None:
+    def _update_in_graph(self) -> None:
         if self._steps.backward_passes:
             self._warn(_IN_GRAPH)
             self._timeline.running.kind = "optimizer"
@@ -254,7 +256,6 @@ class Session:
             self._end_update(self, skipped=False)
 
     def _end_update(self, optimizer: object, skipped: bool) -> None:
-        self._seen["updates"] += 1
         self._timeline.end_update(optimizer, skipped)
         if not self._described and self._steps.count and not skipped:
             self._timeline.running.kind = "unwatched"
@@ -309,10 +310,6 @@ class Session:
         if call := self._call:
             return Segment("call", call.source, call.grad, call.training, {call.source})
         return Segment("other")
-
-    def leave(self, leave: Leave, result: Any, error: BaseException | None) -> None:
-        if self._active:
-            leave(result, error)
 
     def _warn(self, text: str) -> None:
         if text not in self._warned:

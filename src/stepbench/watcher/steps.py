@@ -19,6 +19,7 @@ class _Stretch:
     ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     unknown: int = 0  # segments whose time has yet to be read
     backward_passes: int = 0
+    accumulated: int = 0
     compiled: bool = False
     skipped: bool = False
 
@@ -57,7 +58,9 @@ class Steps:
         stretch = self._stretch
         for segment in segments:
             stretch.unknown += 1
-            stretch.backward_passes += segment.kind == "backward"
+            if segment.kind == "backward":
+                stretch.backward_passes += 1
+                stretch.accumulated += segment.grad
             stretch.compiled |= segment.compiled and segment.phase != "evaluation"
             self._unknown.append((segment, stretch))
 
@@ -87,7 +90,7 @@ class Steps:
             kind = "compiling"
         self.count += 1
         self.measured += kind == "measured"
-        passes = [update.backward_passes for update in updates if update.backward_passes]
+        passes = [update.accumulated for update in updates if update.accumulated]
         self.accumulation = passes[0] if len(passes) == 1 else None
         self._ended.append((kind, updates, self._read_memory()))
 
