@@ -13,11 +13,15 @@ from stepbench.report.labels import Labels, count, groups, ratio, with_interval,
 from stepbench.report.notes import notes
 from stepbench.report.profiles import print_profile
 from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
+from stepbench.report.watch import print_watch
 
 
 def print_results(results: Results, console: Console) -> None:
     if results.command == "estimate":
         print_estimates(results, console)
+        return
+    if results.command == "watch":
+        print_watch(results, console)
         return
     rows = results.rows
     labels = Labels(rows)
