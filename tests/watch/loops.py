@@ -233,6 +233,27 @@ def closure():
 
 
 @loop
+def closure_with_attributes():
+    class Passes:
+        def __call__(self):
+            self.loss = model(x).sum()
+            self.loss.backward()
+            spend(OTHER)
+
+    class Reading(Descent):
+        def step(self, closure):
+            super().step(closure)
+            closure.seen = closure.loss
+
+    model, unused = training()
+    optimizer, passes = Reading(model), Passes()
+    del unused
+    for x in batches():  # noqa: B007
+        optimizer.step(passes)
+        assert passes.seen is passes.loss
+
+
+@loop
 def subclass_and_wrapper():
     class Subclass(Descent):
         def step(self, closure=None):

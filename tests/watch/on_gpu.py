@@ -38,7 +38,7 @@ def train(steps, wait_for_gpu=False):
     for _ in range(steps):
         model(next(loader)).sum().backward()
         optimizer.step()
-        kept.append(torch.empty(2**19, dtype=torch.uint8, device="cuda"))
+        kept.append(torch.empty(2**21, dtype=torch.uint8, device="cuda"))
         if wait_for_gpu:
             torch.cuda.synchronize()
 

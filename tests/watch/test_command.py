@@ -199,5 +199,5 @@ def test_phases_wait_and_leak_on_a_gpu_without_synchronising(tmp_path):
     assert statistics.median(process.data_ms[queued]) < 1
     assert statistics.median(process.data_ms[waited]) == pytest.approx(50, rel=0.1)
     assert row.watch.gpu_growth.verdict == "growing"
-    assert row.watch.gpu_growth.bytes_per_step == pytest.approx(2**19, rel=0.05)
+    assert row.watch.gpu_growth.bytes_per_step == pytest.approx(2**21, rel=0.05)
     assert row.memory.peak_bytes == own["peak_bytes"] >= 2**28

@@ -1,6 +1,7 @@
 """The loops of loops.py, whose times are known exactly."""
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -44,6 +45,7 @@ def evaluation_ms(loop):
         "no_module": [50, None, 20, 5, 11],
         "loss_module_and_metric": [50, 13, 20, 5, 3],
         "closure": PLAIN,
+        "closure_with_attributes": PLAIN,
         "subclass_and_wrapper": PLAIN,
         "step_inside_a_module": PLAIN,
         "in_a_thread": PLAIN,
@@ -95,6 +97,11 @@ def test_steps_stops_the_script_at_once(loops):
 def test_evaluation_of_every_style_is_in_no_step(loops):
     names = [name for name in loops if name.startswith("evaluation-")]
     assert len(names) > 40
+    # In every step, with neither eval() nor a loader, it is a metric of the step's own.
+    for name in [name for name in names if re.match(r"evaluation-(?!grad)\w+-train-none-1-", name)]:
+        assert phases(loops[name]) == [[50, 10, 20, 5, 53]] * 9
+        assert evaluation_ms(loops[name]) == 2 * 52  # the first, which is no habit yet, and the last
+        names.remove(name)
     assert {name: phases(loops[name]) for name in names} == dict.fromkeys(names, [PLAIN] * 9)
     for name in names:
         _, context, mode, loader, every, _ = name.split("-")

@@ -75,7 +75,11 @@ def _notes(row: Row, watch: Watch) -> Iterator[tuple[str, str]]:
     yield "steps", _steps(row, watch)
     data = watch.mean_ms["data"]
     if data is None:
-        yield "data", "no batch came from a DataLoader in the training thread, so any wait is part of other."
+        yield (
+            "data",
+            "no batch came from a DataLoader in the training thread. Any wait is part of other, or of "
+            "forward if the script fetches between the model's call and backward().",
+        )
     elif watch.gpu_growth and watch.host_data_ms is not None:
         yield (
             "data",
@@ -98,7 +102,7 @@ def _steps(row: Row, watch: Watch) -> str:
     passes, optimizers = row.variant.get("accumulate") or 1, row.observed.get("optimizers", [])
     text = f"{watch.steps:,} measured"
     if passes > 1:
-        text += f", accumulating {passes} batches"
+        text += f", with {passes} backward passes each"
     if len(optimizers) > 1:
         text += f", with {len(optimizers)} optimizers"
     left_out = [
@@ -147,6 +151,11 @@ def _conclusion(row: Row, watch: Watch) -> Iterator[str]:
         excess = {phase: (watch.mean_ms[phase] or 0) - getattr(row, f"{phase}_ms").median for phase in shares}
         where = _ACTIVITY[max(excess, key=excess.__getitem__)]
         yield f"Some steps take much longer than the median, mostly through {where}."
+    if (evaluation_ms := watch.evaluation_ms or 0) >= _WORTH_ADVICE * mean * watch.steps:
+        yield (
+            f"Beside the steps' {_span(mean * watch.steps)}, {_span(evaluation_ms)} count as evaluation: "
+            "calls without gradients or in eval mode, and what follows them until training goes on."
+        )
     if shares.get("data", 0) >= _WORTH_ADVICE:
         yield "Try more DataLoader workers, persistent ones, or cheaper samples."
     for name, growth in (("GPU", watch.gpu_growth), ("Host", watch.host_growth)):

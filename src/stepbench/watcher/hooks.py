@@ -29,6 +29,7 @@ def install(session: Session) -> None:
     def hook(owner: Any, name: str, enter: _Enter) -> None:
         setattr(owner, name, _watched(session, getattr(owner, name), enter))
 
+    dynamo.never_compile(_StandIn.__call__, nor_its_callees=False)
     _hook_modules(session)
     hook(dataloader.DataLoader, "__iter__", lambda args, _: session.enter_epoch(args[0]))
     hook(dataloader._BaseDataLoaderIter, "__next__", lambda args, _: session.enter_batch(args[0]))
@@ -78,6 +79,22 @@ def _failed(session: Session, leave: Leave | None, error: BaseException) -> None
         session.leave(leave, None, error)
 
 
+class _StandIn:
+    """For a closure that is an object, whose attributes the optimizer may use."""
+
+    def __init__(self, original: object, call: _Function) -> None:
+        vars(self).update(_original=original, _call=call)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call(*args, **kwargs)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._original, name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(self._original, name, value)
+
+
 def _hook_modules(session: Session) -> None:
     original = torch.nn.Module.__call__
     outermost = _watched(session, original, lambda args, _: session.enter_module(args[0]))
@@ -106,9 +123,10 @@ def _hook_optimizers(session: Session) -> _Function:
         return True
 
     def watch_closure(closure: Any) -> Any:
-        return (
-            _watched(session, closure, lambda *_: session.enter_closure()) if callable(closure) else closure
-        )
+        if not callable(closure):
+            return closure
+        watched = _watched(session, closure, lambda *_: session.enter_closure())
+        return watched if inspect.isroutine(closure) else _StandIn(closure, watched)
 
     def watch_step(plain_step: _Function) -> _Function:
         original = wrap_step(plain_step)

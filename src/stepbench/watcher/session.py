@@ -221,6 +221,8 @@ class Session:
             return None
         if self._compiled and self._steps.backward_passes and self._timeline.running.kind == "call":
             self._timeline.running.kind = "optimizer"  # the compiled function may have clipped first
+        if self._clock.gpu is not None:  # the passes may be replays, on another stream than their warm-up
+            self._clock.follow(self._clock.gpu)
         self._timeline.begin(Segment("optimizer"))
         place = self._move("optimizer")
 

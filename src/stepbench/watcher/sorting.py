@@ -115,7 +115,7 @@ class Sorter:
             return "evaluation"
         if in_hand:
             return "forward"
-        return "other" if call.training is None and not batch else "evaluation"
+        return "evaluation" if batch or call.training is False else "other"  # such as a training metric
 
     def _sort_the_rest(self, segments: Sequence[Segment]) -> None:
         evaluated = self._evaluated_batches(segments)
