@@ -1,6 +1,7 @@
 """compile_step with Inductor's kernels and real CUDA graphs. tests/fast has the rest, without Inductor."""
 
 import copy
+import gc
 
 import peft
 import pytest
@@ -101,6 +102,7 @@ def test_graphs_share_their_memory(accumulate):
         torch.cuda.empty_cache()
         return torch.cuda.memory_reserved()
 
+    gc.collect()  # an earlier test's graphs
     before = reserved_after([])
     one = reserved_after([512, 512]) - before
     assert reserved_after([504, 496, 488, 480, 472, 464]) - before < 1.5 * one
