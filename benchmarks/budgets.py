@@ -1,7 +1,7 @@
 """Time against memory: the plain step, checkpointing, our budgets, and torch.compile's.
 
 python benchmarks/budgets.py curves [CASE...] --out a.json    gpt2, bert and tinyllama on an H100, or cpu
-python benchmarks/budgets.py compiled --out b.json            the three under torch.compile's budget
+python benchmarks/budgets.py compiled --out b.json            under torch.compile's budget, as in h100-compiled.json
 python benchmarks/budgets.py plot a.json b.json --out c.svg   needs matplotlib
 python benchmarks/budgets.py depth [--device cpu]             seconds to trace and plan, by depth
 python benchmarks/budgets.py oom                              on an H100, a step too large for eager
@@ -190,8 +190,9 @@ def plot(args):
             peaks = [one["peak"] / 1e9 for one in own]
             (line,) = panel.plot(peaks, [one["ms"] for one in own], style, label=label)
             panel.vlines(peaks, *([one["range_ms"][end] for one in own] for end in (0, 1)), line.get_color())
+        panel.margins(0.2)
         panel.set(title=name, xlabel="peak GB", ylabel="step ms", xlim=0, ylim=0)
-    panels[0][0].legend(loc="lower left", frameon=False)
+    panels[0][0].legend(loc="lower left", frameon=False, fontsize="small")
     figure.tight_layout()
     figure.savefig(args.out, metadata={"Date": None, "Creator": None})
     return True

@@ -18,7 +18,8 @@ from pathlib import Path
 
 import psutil
 
-WAIT_MS = 50
+WAIT_MS, WAIT_WITHIN = 50, 0.1
+MOST_ADDED_MS = 0.5  # 1% of a 50 ms step
 WARMUP = 5
 
 
@@ -114,7 +115,7 @@ def in_turn(servers, seconds, steps):
 
 
 def compare(kind, seconds, steps, folder):
-    """Returns the watched server, which is still running."""
+    """Returns the watched server, which is still running, and whether it meets the target."""
     from stepbench.core.stats import within_process
 
     plain, watched = Server(kind), Server(kind, folder / "watched.json")
@@ -128,13 +129,15 @@ def compare(kind, seconds, steps, folder):
         f"{added.median / step:.2%} ({added.low / step:.2%} to {added.high / step:.2%}) of this step, "
         f"{added.median / 50:.2%} of 50 ms"
     )
-    return watched
+    return watched, added.median <= MOST_ADDED_MS
 
 
 def overhead(arguments, folder):
     import stepbench
 
-    watched = compare(arguments.model or ("gpt2" if has_gpu() else "deep"), arguments.seconds, 2, folder)
+    watched, is_cheap = compare(
+        arguments.model or ("gpt2" if has_gpu() else "deep"), arguments.seconds, 2, folder
+    )
     count = 20
     before, by_script = watched.step_ms(count // 2), watched.step_ms(count, WAIT_MS)
     watched.close()
@@ -153,10 +156,13 @@ def overhead(arguments, folder):
         f"{statistics.fmean(process.step_ms[1 - count :]):.2f} ms"
     )
     print(f"{results.environment['device_name']}, torch {results.environment['torch']}")
+    return not is_cheap or abs(last["data"] / WAIT_MS - 1) > WAIT_WITHIN
 
 
 def hooks(arguments, folder):
-    compare("empty", arguments.seconds, 20, folder).close()
+    watched, is_cheap = compare("empty", arguments.seconds, 20, folder)
+    watched.close()
+    return not is_cheap
 
 
 def has_gpu():
@@ -207,6 +213,5 @@ if __name__ == "__main__":
         step_many_times(arguments.steps)
     else:
         with tempfile.TemporaryDirectory() as folder:
-            {"overhead": overhead, "hooks": hooks, "million": million}[arguments.part](
-                arguments, Path(folder)
-            )
+            parts = {"overhead": overhead, "hooks": hooks, "million": million}
+            sys.exit(parts[arguments.part](arguments, Path(folder)))
