@@ -1,7 +1,7 @@
 """Time against memory: the plain step, checkpointing, our budgets, and torch.compile's.
 
 python benchmarks/budgets.py curves [CASE...] --out a.json    gpt2, bert and tinyllama on an H100, or cpu
-python benchmarks/budgets.py compiled --out b.json            under torch.compile's budget, as in h100-compiled.json
+python benchmarks/budgets.py compiled --out b.json            torch.compile's, as in h100-compiled.json
 python benchmarks/budgets.py plot a.json b.json --out c.svg   needs matplotlib
 python benchmarks/budgets.py depth [--device cpu]             seconds to trace and plan, by depth
 python benchmarks/budgets.py oom                              on an H100, a step too large for eager
