@@ -220,8 +220,6 @@ class Graph(Record):
     plain_peak_bytes: int
     """The peak without a budget."""
     recomputed_ms: float = 0.0
-    loss_in_place: bool = False
-    """Whether a gradient of the loss is written over a tensor that is not needed again."""
     early_update: bool = False
     """Whether weights are updated, and their gradients freed, during the backward pass."""
     offloaded_bytes: int = 0

@@ -11,7 +11,6 @@ from stepbench.graph import timeline
 from stepbench.graph.budget import Plan
 from stepbench.graph.costs import Costs
 from stepbench.graph.program import Op, Program, Value
-from stepbench.graph.reuse import overwrites
 
 _OF_INPUTS = {"constant": "buffer", "hyperparameter": "optimizer_state"}
 # As in an estimate.
@@ -45,7 +44,6 @@ def analyse(plan: Plan, costs: Costs, nodes: dict[Op | Value, fx.Node], planning
         budget_bytes=plan.budget,
         plain_peak_bytes=plan.resident + int(timeline.live_bytes(plan.plain, costs.scratch)[1].max()),
         recomputed_ms=_ms(sum(costs.seconds(op) for op in program.ops if op.role == "recompute")),
-        loss_in_place=any(map(overwrites, plan.program.ops)),
         early_update=plan.updates_early,
         offloaded_bytes=plan.offloaded_bytes,
         timeline=live.tolist(),

@@ -85,7 +85,8 @@ def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
     if graph.budget_bytes is not None:
         count = sum(node.role == "recompute" and node.made_bytes > 0 for node in graph.nodes)
         means = [
-            graph.loss_in_place and "the loss's gradient is written in place",
+            any(node.operator.endswith("backward_data.out") for node in graph.nodes)
+            and "the loss's gradient is written in place",
             count and f"{count:,} operators run again, which adds {figure(graph.recomputed_ms)} ms",
             graph.early_update and "weights are updated during the backward pass",
             graph.offloaded_bytes and f"{size(graph.offloaded_bytes)} wait in host memory",
