@@ -9,7 +9,6 @@ from pathlib import Path
 import torch
 
 from stepbench.axes import optimizer
-from stepbench.axes.phases import has_backward
 from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.files import write_atomically
 from stepbench.core.job import Outcome, ProfileJob
@@ -88,10 +87,7 @@ def _waits(row: Row, step: Step) -> list[Synchronisation]:
         return find_waits(step, step.device)
 
     def passes() -> None:  # an optimizer's counters are on the host anyway
-        for _ in range(step.accumulate):
-            loss = step.forward()
-            if has_backward(step.phases):
-                step.backward(loss)
+        Step.compute_gradients(step)
         step.clear_gradients()
 
     # It runs uncompiled, where libraries check values that they leave alone under a compiler.
