@@ -1,5 +1,6 @@
 """Steps with one fault each, and their healthy twins."""
 
+import os
 import time
 
 import torch
@@ -49,6 +50,7 @@ class _Broken(nn.Linear):
 
 
 def compiled(breaks=True):
+    assert "/stepbench-" in os.environ["TORCHINDUCTOR_CACHE_DIR"]  # or its compile time would not be cold
     model = _Broken(8, 8)
     model.breaks = breaks
     return torch.compile(model, backend="aot_eager"), torch.randn(4, 8), _loss

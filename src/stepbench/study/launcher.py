@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stepbench.core.errors import StepbenchError, UsageError
-from stepbench.core.job import Job, Outcome, RowJob
+from stepbench.core.job import Job, Outcome, ProfileJob, RowJob
 from stepbench.core.protocol import INSIDE_WORKER, JOB_FILE, LOG_FILE, OUTCOME_FILE
 
 _LOG_BYTES = 4000
@@ -80,7 +80,7 @@ class Launcher:
         folder = Path(tempfile.mkdtemp(prefix="job-", dir=self._scratch))
         (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
         environment = {}
-        if isinstance(job, RowJob):
+        if isinstance(job, RowJob | ProfileJob):
             # Each row has its own, so its compile time does not depend on the rows before it.
             cache = self._scratch / f"cache-{job.id[-10:]}"
             environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
