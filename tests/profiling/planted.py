@@ -17,6 +17,17 @@ def products(width=512, rows=1024, classes=None, depth=3):
     return model, torch.randn(rows, width), _loss
 
 
+def disturbed():
+    """Held up only while it is timed, as by another process."""
+    model, x, _ = products()
+
+    def loss_fn(model, x):
+        time.sleep(0 if torch.autograd._profiler_enabled() else 0.3)
+        return _loss(model, x)
+
+    return model, x[:256], loss_fn
+
+
 def activations(rows=40_000):
     return nn.Sequential(nn.Linear(4, 64), *(nn.Tanh() for _ in range(6))), torch.randn(rows, 4), _loss
 

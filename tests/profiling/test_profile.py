@@ -103,6 +103,7 @@ def test_each_backward_product_goes_to_its_own_module(profile, tmp_path, reentra
         (":products", {"set": {"width": 8, "rows": 2, "depth": 40}}, "launch-bound"),
         (":sleeping", {}, "host-bound"),
         (":products", {}, "compute-bound"),
+        (":disturbed", {"warmup": 1, "steps": 1, "phases": "forward+backward"}, "compute-bound"),
         (":activations", {}, "bandwidth-bound"),
         (":products", {"set": {"width": 1024, "rows": 1}, "phases": "forward+backward"}, "bandwidth-bound"),
     ],

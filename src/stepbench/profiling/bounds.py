@@ -48,7 +48,8 @@ def _launch_bound(case: Case) -> Diagnosis | None:
     profile, step = case.profile, f"{figure(case.step_ms)} ms step"
     if profile.idle_share is None:
         long = case.ms(lambda one: one.us >= _LONG_OPERATOR_US)
-        if long >= _IN_LONG_OPERATORS * case.step_ms:
+        # The timed steps may have been held up by what the profiled one was spared.
+        if long >= _IN_LONG_OPERATORS * min(case.step_ms, profile.profiled_step_ms):
             return None
         return Diagnosis(
             rule="launch-bound",
