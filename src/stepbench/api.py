@@ -7,9 +7,11 @@ from typing import Any, TypeAlias, TypeVar
 from rich.console import Console
 
 from stepbench.core.results import Results
+from stepbench.core.torchrun import Torchrun
 from stepbench.report.progress import ConsoleProgress, NoticesOnly
 from stepbench.report.terminal import print_plan
 from stepbench.study.commands import Command
+from stepbench.study.follower import follow
 from stepbench.study.kinds import STUDY_OF
 from stepbench.study.request import make_request
 
@@ -40,6 +42,8 @@ def run(
     accumulate: Values[int] = None,
     clip: Values[float] = None,
     loss: Values[str] = None,
+    parallel: Values[str] = None,
+    world_size: Values[int] = None,
     set: Assignments = None,
     device: object = None,
     out: str | Path | None = None,
@@ -119,6 +123,8 @@ def estimate(
     accumulate: Values[int] = None,
     clip: Values[float] = None,
     loss: Values[str] = None,
+    parallel: Values[str] = None,
+    world_size: Values[int] = None,
     set: Assignments = None,
     gpu: str | None = None,
     gpu_memory: int | str | None = None,
@@ -160,6 +166,8 @@ def profile(
     accumulate: int | str | None = None,
     clip: float | str | None = None,
     loss: str | None = None,
+    parallel: str | None = None,
+    world_size: int | str | None = None,
     set: Assignments = None,
     trace: str | Path | None = None,
     memory_snapshot: str | Path | None = None,
@@ -183,6 +191,9 @@ def profile(
 
 
 def _study(command: Command, models: Sequence[Any], progress: bool, **options: Any) -> Results:
+    if (torchrun := Torchrun.here()) and torchrun.rank:
+        follow(torchrun)
+        return Results(command=command, rows=[])
     named = [model for entry in models for model in (entry if isinstance(entry, list | tuple) else [entry])]
     request = make_request(named, options, command)
     with ConsoleProgress() if progress else NoticesOnly() as listener:

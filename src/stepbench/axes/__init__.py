@@ -17,6 +17,7 @@ from stepbench.axes import (
     memory_budget,
     optimizer,
     overrides,
+    parallel,
     phases,
     precision,
     shape,
@@ -50,6 +51,8 @@ AXES: dict[str, Axis] = {
         accumulate.AXIS,
         clip.AXIS,
         loss.AXIS,
+        parallel.AXIS,
+        parallel.WORLD_SIZE,
         overrides.AXIS,
     )
 }

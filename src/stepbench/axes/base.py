@@ -31,7 +31,8 @@ class Axis:
     # A row's id leaves out values that equal this, so it must never change. None means "not given"
     # or "does not apply".
     default: Any = None
-    # The value to apply, given the row's earlier axes. It raises UsageError for one that cannot be.
+    # The value to apply, given the row's earlier axes. It raises UsageError for one that cannot be,
+    # and UnsupportedError to fail that row alone.
     resolve: Callable[[Any, Variant, Context], Any] = lambda value, variant, context: value
     # The quantities that two rows still have in common when they differ in this axis.
     preserves: Callable[[Any, Any], frozenset[str]] = lambda one, other: EVERYTHING

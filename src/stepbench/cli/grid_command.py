@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from stepbench.axes import AXES
 from stepbench.cli.quiet import import_numerics_without_threads
 from stepbench.core.settings import SETTINGS, flag
+from stepbench.core.torchrun import Torchrun
 from stepbench.study.commands import AXES_OF, SETTINGS_OF, Command
 
 _LISTS, _ONE_VALUE = "Each takes a comma list. The grid is their product.", "Each takes one value."
@@ -48,9 +49,13 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
 
     from stepbench.report.progress import ConsoleProgress
     from stepbench.report.terminal import print_plan, print_results
+    from stepbench.study.follower import follow
     from stepbench.study.kinds import STUDY_OF
     from stepbench.study.request import make_request
 
+    if (torchrun := Torchrun.here()) and torchrun.rank:
+        follow(torchrun)
+        return 0
     options = vars(arguments)
     request = make_request(options.pop("models"), options, command)
     console, progress = Console(highlight=False), ConsoleProgress()

@@ -9,6 +9,7 @@ from stepbench.core.gpus import Target
 from stepbench.core.model_spec import Kind, ModelSpec
 from stepbench.core.results import Fingerprint, Row, Status, Variant
 from stepbench.core.settings import Settings
+from stepbench.core.torchrun import Torchrun
 
 
 class MachineJob(BaseModel):
@@ -19,6 +20,7 @@ class MachineJob(BaseModel):
     optimizers: list[str]
     optimizer_args: list[dict[str, Any]]
     copy_rate: bool = False
+    torchrun: Torchrun | None = None
     target: Target | None = None  # stands in for this machine's device
 
 
@@ -37,7 +39,14 @@ class DoctorJob(BaseModel):
     task: Literal["doctor"] = "doctor"
 
 
-class RowJob(BaseModel):
+class _ForRanks(BaseModel):
+    """Under torchrun, where the ranks meet."""
+
+    torchrun: Torchrun | None = None
+    number: int = 0  # of its announcement
+
+
+class RowJob(_ForRanks):
     """One process of one row. The task `check` takes the fingerprint and times nothing."""
 
     task: Literal["time", "check"] = "time"
@@ -67,7 +76,7 @@ class GraphJob(BaseModel):
     variant: Variant
 
 
-class ProfileJob(BaseModel):
+class ProfileJob(_ForRanks):
     task: Literal["profile"] = "profile"
     settings: Settings
     id: str
@@ -77,7 +86,27 @@ class ProfileJob(BaseModel):
     flags: list[str]  # the settings, that a remedy's command must repeat
 
 
-Job = MachineJob | ModelJob | DoctorJob | RowJob | EstimateJob | GraphJob | ProfileJob
+StepJob = RowJob | ProfileJob
+
+
+class Announcement(BaseModel):
+    job: StepJob | None  # None ends the command
+    modules: list[str] = Field(default_factory=list)  # worth importing once for all workers
+    number: int = 0
+
+
+class AnnounceJob(BaseModel):
+    task: Literal["announce"] = "announce"
+    torchrun: Torchrun
+    announcement: Announcement
+
+
+class ListenJob(BaseModel):
+    task: Literal["listen"] = "listen"
+    torchrun: Torchrun
+
+
+Job = MachineJob | ModelJob | DoctorJob | StepJob | EstimateJob | GraphJob | AnnounceJob | ListenJob
 
 
 class ModelFacts(BaseModel):
@@ -104,10 +133,19 @@ class OptimizerFacts(BaseModel):
     implementations: list[str]  # on this device, best first
 
 
+class Room(BaseModel):
+    """How many ranks can run here."""
+
+    most: int
+    limit: str  # why no more
+    usual: int = 1
+
+
 class Facts(BaseModel):
     device: str
     bf16: bool
     gpu: Target | None = None
+    room: Room | None = None  # an estimate has no limit
     environment: dict[str, Any]
     optimizers: dict[str, OptimizerFacts]
 
@@ -141,3 +179,4 @@ class Outcome(BaseModel):
     row: Row | None = None
     fingerprint: Fingerprint | None = None
     code: str | None = None
+    announcement: Announcement | None = None

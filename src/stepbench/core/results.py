@@ -14,9 +14,10 @@ FORMAT = 1
 
 Variant = dict[str, Any]
 Status = Literal["ok", "oom", "unsupported", "timeout", "crashed", "error"]
-Role = Literal["traced", "update", "recompute", "offload", "bookkeeping"]
+Role = Literal["traced", "update", "recompute", "offload", "communicate", "bookkeeping"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
 Fits = Literal["yes", "no", "marginal"]
+SINGLE_PROCESS = "single-process"
 PHASES = ("forward", "backward", "optimizer")
 KINDS = ("parameters", "gradients", "optimizer_state", "activations", "temporaries")
 
@@ -91,7 +92,7 @@ class Difference(Record):
     """How far a quantity is from another row's, relative to its size, in the tensor nearest to failing."""
 
     reference: str
-    """The id of that row."""
+    """The id of that row, or single-process for one process on a parallel row's global batch."""
     error: float | None
     """Null where it is not finite."""
     tolerance: float
@@ -121,8 +122,38 @@ class Compilation(Record):
     """Steps after which a cold start has caught up with the same variant uncompiled."""
 
 
+class Rank(Record):
+    rank: int
+    host: str
+    device: str
+    step_ms: Timing | None = None
+    work_ms: Timing | None = None
+    """Its forward and backward passes with communication switched off, so that it waits for no other."""
+    peak_bytes: int | None = None
+    reserved_bytes: int | None = None
+    process_bytes: int | None = None
+
+
+class RankSamples(Record):
+    step_ms: list[float]
+    passes_ms: list[float] | None = None
+    """The forward and backward passes, begun on all ranks together."""
+    work_ms: list[float] | None = None
+    """The same without communication. The two lists are taken in turn."""
+
+
+class Scaling(Record):
+    """Throughput as a share of the world size times one rank's."""
+
+    one_rank: str
+    """The id of that row."""
+    efficiency: float
+    low: float | None = None
+    high: float | None = None
+
+
 class Process(Record):
-    """The raw samples of one process, in milliseconds."""
+    """The raw samples of one process, in milliseconds. With several ranks, those of the slowest."""
 
     round: int = 0
     pid: int | None = None
@@ -141,6 +172,7 @@ class Process(Record):
     """CPU cores that other processes kept busy meanwhile."""
     gpu_clock_mhz: int | None = None
     gpu_throttle: list[str] | None = None
+    ranks: list[RankSamples] | None = None
 
 
 class Fingerprint(Record):
@@ -167,6 +199,10 @@ class Fingerprint(Record):
     """In `optim`, the update of the plain loop from the same weights and gradients."""
     update_note: str | None = None
     """Why there is no update."""
+    single: "Fingerprint | None" = None
+    """With --parallel, that of one uncompiled process which takes each rank's batch in turn."""
+    single_note: str | None = None
+    """Why there is none."""
 
 
 class GraphNode(Record):
@@ -254,10 +290,18 @@ class Row(Record):
     interval: Literal["across-processes", "within-process"] | None = None
     memory: Memory = Field(default_factory=Memory)
     versus_baseline: Comparison | None = None
+    ranks: list[Rank] | None = None
+    """With --parallel. The row's own times are then the slowest rank's, and its memory the fullest one's."""
+    communication_ms: Timing | None = None
+    """What communication adds to a step, beyond the slowest rank's own work."""
+    scaling: Scaling | None = None
+    straggler: int | None = None
+    """The rank that the others wait for."""
     check: Check = Field(default_factory=lambda: Check(verdict="skipped"))
     observed: dict[str, Any] = Field(default_factory=dict)
     """What really ran."""
     samples_per_step: int | None = None
+    """This, the other counts and the rates are of all ranks together."""
     tokens_per_step: int | None = None
     """Padding does not count."""
     flops_per_step: int | None = None
@@ -265,7 +309,7 @@ class Row(Record):
     tokens_per_s: float | None = None
     tflops_per_s: float | None = None
     mfu: float | None = None
-    """Model FLOP/s as a share of the device's dense peak."""
+    """Model FLOP/s as a share of the devices' dense peak."""
     bytes_per_step: int | None = None
     """The least memory traffic of an optimizer's step."""
     gb_per_s: float | None = None
@@ -277,7 +321,7 @@ class Row(Record):
     """The file of the row's Chrome trace."""
     power_w: float | None = None
     energy_j: float | None = None
-    """Per step, for the whole GPU."""
+    """Per step, for the whole of each rank's GPU."""
     warmup_ms: list[float] | None = None
     """The latency of each warm-up call in the first process."""
     compilation: Compilation | None = None

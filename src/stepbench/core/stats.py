@@ -89,6 +89,13 @@ class Rule:
         centre, low, high = self._interval([log_time(samples) for samples in processes])
         return Timing(median=centre, low=low, high=high)
 
+    def added_time(self, processes: Sequence[Sequence[float]]) -> Timing:
+        """The same for differences of times, which noise can make negative. No figure is below 0."""
+        values = processes[0] if len(processes) == 1 else [statistics.median(one) for one in processes]
+        centre = statistics.median(values) if len(processes) == 1 else statistics.fmean(values)
+        half = _half_width(_spread(values), len(values), self._alpha)
+        return Timing(median=max(0.0, centre), low=max(0.0, centre - half), high=max(0.0, centre + half))
+
     def speedup(self, log_ratios: Sequence[float]) -> Speedup:
         if len(log_ratios) < 2:
             return Speedup(speedup=math.exp(log_ratios[0]) if log_ratios else None)

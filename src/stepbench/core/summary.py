@@ -3,6 +3,7 @@
 import statistics
 
 from stepbench.core.gpus import peak_tflops
+from stepbench.core.rank_figures import summarize_ranks
 from stepbench.core.results import PHASES, Process, Row
 from stepbench.core.stats import Rule
 
@@ -32,6 +33,7 @@ def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
         setattr(row, f"{phase}_ms", rule.timing(samples) if all(samples) else None)
     row.interval = "across-processes" if len(row.processes) > 1 else "within-process"
     row.warmup_ms = row.processes[0].warmup_ms
+    summarize_ranks(row, rule)
 
     seconds = row.step_ms.median / 1000
     row.warnings = [text for text in row.warnings if not text.startswith(_UNEVEN_WARNING)]
@@ -46,7 +48,7 @@ def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
     row.tokens_per_s = row.tokens_per_step / seconds if row.tokens_per_step else None
     row.tflops_per_s = row.flops_per_step / seconds / 1e12 if row.flops_per_step else None
     peak = peak_tflops(device_name, row.variant.get("precision"))
-    row.mfu = row.tflops_per_s / peak if row.tflops_per_s and peak else None
+    row.mfu = row.tflops_per_s / peak / len(row.ranks or [row]) if row.tflops_per_s and peak else None
     row.gb_per_s = row.bytes_per_step / seconds / 1e9 if row.bytes_per_step else None
     row.energy_j = row.power_w * seconds if row.power_w else None
 

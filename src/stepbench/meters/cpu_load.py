@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections.abc import Callable
 
 import psutil
 
@@ -16,20 +17,21 @@ def usable_cores() -> list[int]:
     return list(range(os.cpu_count() or 1))
 
 
-def _others_seconds() -> float:
+def _busy_seconds() -> float:
     cores = psutil.cpu_times(percpu=True)
     usable = [cores[index] for index in usable_cores() if index < len(cores)]
     busy = sum(value for core in usable for name, value in core._asdict().items() if name not in _NOT_BUSY)
-    return float(busy - time.process_time())
+    return float(busy)
 
 
 class CpuLoad:
     """Starts watching when it is made."""
 
-    def __init__(self) -> None:
-        self._start = time.perf_counter()
-        self._others = _others_seconds()
+    def __init__(self, own_seconds: Callable[[], float] = time.process_time) -> None:
+        self._start, self._own_seconds = time.perf_counter(), own_seconds
+        self._others = _busy_seconds() - own_seconds()
 
     def other_cores(self) -> float:
         time.sleep(max(0.0, self._start + _SHORTEST_WINDOW_S - time.perf_counter()))
-        return round(max(0.0, _others_seconds() - self._others) / (time.perf_counter() - self._start), 2)
+        taken = _busy_seconds() - self._own_seconds() - self._others
+        return round(max(0.0, taken) / (time.perf_counter() - self._start), 2)

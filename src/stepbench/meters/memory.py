@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from stepbench.meters.shards import own_part
+
 
 @dataclass
 class StepMemory:
@@ -63,9 +65,9 @@ def from_allocations(start: int, events: Iterable[int | str]) -> StepMemory:
 
 
 def storage_bytes(tensors: Iterable[torch.Tensor], device: torch.device) -> int:
-    """Tied weights and views count once."""
+    """Tied weights and views count once, and of a sharded tensor only this rank's part."""
     sizes = {}
-    for tensor in tensors:
+    for tensor in map(own_part, tensors):
         if tensor.device.type != device.type:
             continue
         for part in (tensor._indices(), tensor._values()) if tensor.is_sparse else (tensor,):

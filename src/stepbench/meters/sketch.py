@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from stepbench.core.sketch_table import PROJECTIONS, Table
+from stepbench.meters import shards
 
 # Large enough to keep a GPU busy; small enough to stay in a CPU's cache.
 _CHUNK = {"cuda": PROJECTIONS << 19, "cpu": PROJECTIONS << 14}
@@ -32,7 +33,7 @@ class Noise:
         for line, (position, tensor) in zip(lines, tensors.items(), strict=True):
             if tensor is None:
                 continue
-            flat = _real(tensor.detach().to_dense()).reshape(-1)
+            flat = _real(shards.whole(tensor).to_dense()).reshape(-1)
             for chunk, window in self._windows(flat, f"sketch {position}"):
                 signed = chunk.to(self._signs.device, torch.float32) * self._signs[window]
                 if spare := -len(signed) % PROJECTIONS:
@@ -46,12 +47,13 @@ class Noise:
         self, tensor: torch.Tensor, label: str, change: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
     ) -> None:
         """Replace the entries, in place, by `change(entries, standard normal noise)`."""
-        target = _real(tensor.detach())
-        flat = target.reshape(-1)
-        for chunk, window in self._windows(flat, label):
-            chunk.copy_(change(chunk, self._normal[window].to(chunk.device)))
-        if not target.is_contiguous():
-            target.copy_(flat.view(target.shape))
+        with shards.editing(tensor) as entries:
+            target = _real(entries)
+            flat = target.reshape(-1)
+            for chunk, window in self._windows(flat, label):
+                chunk.copy_(change(chunk, self._normal[window].to(chunk.device)))
+            if not target.is_contiguous():
+                target.copy_(flat.view(target.shape))
 
     def _windows(self, flat: torch.Tensor, label: str) -> Iterator[tuple[torch.Tensor, slice]]:
         offsets = random.Random(label)

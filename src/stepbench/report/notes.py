@@ -3,8 +3,9 @@
 from collections.abc import Callable, Iterator, Sequence
 
 from stepbench.core.numbers import figure
-from stepbench.core.results import Row
+from stepbench.core.results import SINGLE_PROCESS, Row
 from stepbench.report.labels import Labels
+from stepbench.report.ranks import rank_notes
 
 
 def notes(
@@ -26,11 +27,16 @@ def _measured(row: Row, labels: Labels) -> Iterator[str]:
     if check.verdict == "mismatch":
         found = [entry for entry in (check.loss, check.gradients, check.update) if entry]
         failed = next(entry for entry in found if entry.error is None or entry.error > entry.tolerance)
-        other = f"row {labels.number(failed.reference)}" if failed.reference in labels else "the plain loop"
+        other = "a single process" if failed.reference == SINGLE_PROCESS else "the plain loop"
+        other = f"row {labels.number(failed.reference)}" if failed.reference in labels else other
         yield f"mismatch with {other}: {check.reason}"
     elif check.verdict == "non-finite":
         yield f"non-finite: {check.reason}"
-    elif check.reason and row.versus_baseline and check.verdict == "skipped":
+    elif (
+        check.reason
+        and (row.versus_baseline or (row.ranks and not row.profile))
+        and check.verdict == "skipped"
+    ):
         yield f"not checked: {check.reason}"
     elif check.reason and check.loss:
         yield f"check: {check.reason}"
@@ -47,6 +53,7 @@ def _measured(row: Row, labels: Labels) -> Iterator[str]:
             f"pays off after {steps:,} steps" if steps else "",
         ]
         yield ", ".join(filter(None, parts)) + "."
+    yield from rank_notes(row)
     if row.trace:
         yield f"the trace is in {row.trace}, for ui.perfetto.dev."
     yield from left_out(row)

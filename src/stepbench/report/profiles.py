@@ -10,6 +10,7 @@ from stepbench.core.profiled import KernelTime, ModuleTime, Profile
 from stepbench.core.results import PHASES, Row
 from stepbench.report.labels import Labels, with_margin
 from stepbench.report.notes import notes
+from stepbench.report.ranks import print_ranks
 from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 
 _SHOWN = 8
@@ -21,6 +22,7 @@ def print_profile(row: Row, labels: Labels, console: Console) -> None:
     console.print(plain(labels.group(row), "bold"))
     if profile := row.profile:
         print_notes(console, list(_summary(row, profile)), gap=False)
+        print_ranks([row], Column("", lambda row: ""), console)
         _print_tables(profile, console)
     print_notes(console, [("", text) for _, text in notes([row], labels)])
     if not profile:

@@ -12,6 +12,7 @@ from stepbench.report.graphs import print_graphs
 from stepbench.report.labels import Labels, count, groups, ratio, with_interval, with_margin
 from stepbench.report.notes import notes
 from stepbench.report.profiles import print_profile
+from stepbench.report.ranks import print_ranks
 from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 from stepbench.report.watch import print_watch
 
@@ -49,6 +50,7 @@ def print_results(results: Results, console: Console) -> None:
         console.print()
         details = _OPTIMIZER_DETAILS if results.command == "optim" else _details(measured)
         print_table(console, [number, *details], [measured])
+        print_ranks(measured, number, console)
     print_notes(console, notes(rows, labels))
     if results.geometric_means:
         _print_means(results, labels, console)

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from stepbench.axes import optimizer, preserved, row_id
+from stepbench.axes.parallel import has_ranks
 from stepbench.axes.phases import OPTIMIZER_ALONE
-from stepbench.core.results import Check, Difference, Fingerprint, Row, Variant
+from stepbench.core.results import SINGLE_PROCESS, Check, Difference, Fingerprint, Row, Variant
 from stepbench.core.sketch_table import decode
 from stepbench.study.differences import BY_QUANTITY, badness, same_start
 
@@ -29,7 +30,7 @@ def has_partner(row: Row, group: Sequence[Row]) -> bool:
     """Whether a fingerprint of the row could be compared with anything."""
     if row.variant["phases"] == OPTIMIZER_ALONE:
         return bool(row.variant["optimizer_impl"] != "loop")
-    return any(other is not row and _shared(other, row) for other in group)
+    return has_ranks(row.variant) or any(other is not row and _shared(other, row) for other in group)
 
 
 def check_group(group: Sequence[Row]) -> None:
@@ -46,6 +47,8 @@ def check_group(group: Sequence[Row]) -> None:
             trusted[row.id] = row, row.fingerprint
         # A reference has nothing before it, so it is vouched for by the rows that agree with it.
         for difference in _differences(row.check).values():
+            if difference.reference == SINGLE_PROCESS:
+                continue
             reference = trusted[difference.reference][0].check
             if reference.verdict == "skipped" and not _differences(reference):
                 reference.verdict = "match" if row.check.verdict == "match" else "skipped"
@@ -81,7 +84,7 @@ def _check(row: Row, own: Fingerprint, trusted: _Trusted) -> Check:
     check, notes = Check(verdict="skipped"), dict[str, str]()
     for quantity, compare in BY_QUANTITY.items():
         for reference, theirs in _references(row, own, trusted, quantity):
-            found = compare(reference.id, theirs, own)
+            found = compare(reference, theirs, own)
             if isinstance(found, str):
                 notes[quantity] = found
             elif found and badness(found) >= badness(getattr(check, quantity)):
@@ -94,6 +97,9 @@ def _check(row: Row, own: Fingerprint, trusted: _Trusted) -> Check:
         check.verdict, check.reason = "mismatch", "; ".join(failed) + "."
     elif unseen:
         check.reason = unseen[0]
+    elif has_ranks(row.variant) and not (own.single and same_start(own.single, own)):
+        why = own.single_note or "the model is not built the same twice from one seed."
+        check.reason = f"it could not be held to a single process: {why}"
     elif compared:
         remarks = [note for quantity, note in notes.items() if quantity not in compared]
         check.verdict, check.reason = "match", " ".join(remarks + _coarseness(check.gradients, own)) or None
@@ -106,14 +112,16 @@ def _check(row: Row, own: Fingerprint, trusted: _Trusted) -> Check:
 
 def _references(
     row: Row, own: Fingerprint, trusted: _Trusted, quantity: str
-) -> Iterator[tuple[Row, Fingerprint]]:
+) -> Iterator[tuple[str, Fingerprint]]:
     """The first comparable row, and the first in the same precision, which allows a closer look."""
+    if own.single and same_start(own.single, own):
+        yield SINGLE_PROCESS, own.single
     first = True
     for other, theirs in trusted:
         same_precision = other.variant.get("precision") == row.variant.get("precision")
         wanted = (first or same_precision) and quantity in _shared(other, row)
         if wanted and same_start(theirs, own):
-            yield other, theirs
+            yield other.id, theirs
             if same_precision:
                 return
             first = False

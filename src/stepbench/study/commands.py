@@ -8,6 +8,7 @@ from stepbench.core.settings import SETTINGS
 Command = Literal["run", "optim", "estimate", "graph", "profile"]
 
 _TARGET = ("gpu", "gpu_memory", "max_batch")
+_NOT_IN_A_GRAPH = ("compile", "fullgraph", "optimizer_impl", "parallel", "world_size")
 _OF_ONE_PROCESS = [
     "device",
     "out",
@@ -24,7 +25,7 @@ AXES_OF: dict[Command, list[str]] = {
     "run": list(AXES),
     "optim": ["precision", "optimizer", "optimizer_arg", "optimizer_impl", "train", "set"],
     "estimate": list(AXES),
-    "graph": [name for name in AXES if name not in ("compile", "fullgraph", "optimizer_impl")],
+    "graph": [name for name in AXES if name not in _NOT_IN_A_GRAPH],
     "profile": list(AXES),
 }
 SETTINGS_OF: dict[Command, list[str]] = {

@@ -4,7 +4,8 @@ import math
 from collections.abc import Sequence
 
 from stepbench.axes.optimizer import IMPLEMENTATIONS
-from stepbench.core.results import PHASES, Comparison, Row
+from stepbench.axes.parallel import rank_count
+from stepbench.core.results import PHASES, Comparison, Row, Scaling
 from stepbench.core.stats import MIN_ROUNDS, SAME_WITHIN, Rule, log_time, rounds_to_settle
 from stepbench.core.summary import has_periodic_cost, startup_s
 
@@ -28,13 +29,18 @@ def _work_ratio(baseline: Row, row: Row) -> float:
         return row.tokens_per_step / baseline.tokens_per_step
     if row.samples_per_step and baseline.samples_per_step:
         return row.samples_per_step / baseline.samples_per_step
-    return float(row.variant.get("accumulate", 1) / baseline.variant.get("accumulate", 1))
+    return _micro_batches(row) / _micro_batches(baseline)
+
+
+def _micro_batches(row: Row) -> int:
+    return int(row.variant.get("accumulate", 1)) * rank_count(row.variant)
 
 
 def compare(group: Sequence[Row], rule: Rule) -> None:
     """`group` holds the measured rows of one model, shape and --phases, in grid order."""
     for row in group:
         row.versus_baseline = None if row is group[0] else _comparison(group[0], row, rule)
+        row.scaling = _scaling(row, group, rule)
         if row.compilation:
             row.compilation.break_even_steps = _break_even(row, group, rule)
 
@@ -53,6 +59,19 @@ def _comparison(baseline: Row, row: Row, rule: Rule) -> Comparison:
     if comparison.verdict == "unclear":
         comparison.advice = _advice(ratios)
     return comparison
+
+
+def _scaling(row: Row, group: Sequence[Row], rule: Rule) -> Scaling | None:
+    """Against the same variant on one rank, else without --parallel."""
+    if (ranks := rank_count(row.variant)) == 1:
+        return None
+    twins = ({**row.variant, "world_size": 1, "parallel": kind} for kind in (row.variant["parallel"], "none"))
+    if (one := next((other for twin in twins for other in group if other.variant == twin), None)) is None:
+        return None
+    share = rule.speedup([log - math.log(ranks) for log in log_ratios(one, row)])
+    if share.speedup is None:
+        return None
+    return Scaling(one_rank=one.id, efficiency=share.speedup, low=share.low, high=share.high)
 
 
 def _advice(ratios: Sequence[float]) -> str:

@@ -8,7 +8,7 @@ from typing import Literal
 
 from stepbench.axes import AXES, row_id
 from stepbench.axes.base import KeyedAxis
-from stepbench.core.errors import NotForThisModel, UsageError, unknown
+from stepbench.core.errors import NotForThisModel, UnsupportedError, UsageError, unknown
 from stepbench.core.job import Context, Facts, Outcome
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Row, Variant
@@ -70,8 +70,8 @@ def _variants(request: Request, model: Surveyed, facts: Facts) -> Iterator[tuple
         for name, axis in AXES.items():
             try:
                 variant[name] = axis.resolve(asked[name], variant, context)
-            except UsageError as error:
-                if not (spec.listed and isinstance(error, NotForThisModel)):
+            except (UsageError, UnsupportedError) as error:
+                if isinstance(error, UsageError) and not (spec.listed and isinstance(error, NotForThisModel)):
                     raise UsageError(f"{flag(name)}: {error}") from None
                 variant[name], failure = (
                     asked[name],

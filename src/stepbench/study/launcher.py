@@ -16,12 +16,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Self
 
+from stepbench.axes.parallel import has_ranks
 from stepbench.core.errors import StepbenchError, UsageError
-from stepbench.core.job import Job, Outcome, ProfileJob, RowJob
+from stepbench.core.exits import abrupt_end
+from stepbench.core.job import AnnounceJob, Announcement, Job, Outcome, StepJob
 from stepbench.core.protocol import INSIDE_WORKER, JOB_FILE, LOG_FILE, OUTCOME_FILE
+from stepbench.core.torchrun import RANK_VARIABLES, Torchrun
 
 _LOG_BYTES = 4000
-_SHUTDOWN_S = 30
+_SHUTDOWN_S, _ANNOUNCE_S = 30, 120
 _SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY$", re.IGNORECASE)
 
 
@@ -43,6 +46,7 @@ class Launcher:
             raise UsageError(
                 'it starts stepbench when imported. Put that call under `if __name__ == "__main__":`.'
             )
+        self.torchrun = Torchrun.here()
         self.start_method: str | None = None
         self.deadline = math.inf  # on the monotonic clock
         self._modules: list[str] = []
@@ -55,11 +59,17 @@ class Launcher:
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self._stop()
+        try:
+            # After Ctrl-C or a signal, torchrun ends the other ranks itself.
+            if self.torchrun and self.torchrun.rank == 0 and exception[0] is not KeyboardInterrupt:
+                self.deadline = math.inf
+                self._announce(self.torchrun, None)
+        finally:
+            self._stop()
 
     def preload(self, modules: Sequence[str]) -> None:
         """Import modules once, for every worker from now on."""
-        self._modules += modules
+        self._modules = list(dict.fromkeys([*self._modules, *modules]))
         try:
             if self._server is None:
                 self._start()
@@ -77,10 +87,14 @@ class Launcher:
     def run(self, job: Job, timeout: float) -> Outcome:
         if self._server is None:
             self.preload([])
+        if self.torchrun and isinstance(job, StepJob) and has_ranks(job.variant) and not job.torchrun:
+            job = job.model_copy(
+                update={"torchrun": self.torchrun, "number": self._announce(self.torchrun, job)}
+            )
         folder = Path(tempfile.mkdtemp(prefix="job-", dir=self._scratch))
         (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
         environment = {}
-        if isinstance(job, RowJob | ProfileJob):
+        if isinstance(job, StepJob):
             # Each row has its own, so its compile time does not depend on the rows before it.
             cache = self._scratch / f"cache-{job.id[-10:]}"
             environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
@@ -106,11 +120,19 @@ class Launcher:
                 self._stop()
             shutil.rmtree(folder, ignore_errors=True)
 
+    def _announce(self, torchrun: Torchrun, job: StepJob | None) -> int:
+        """To the other ranks. Returns the announcement's number."""
+        announcement = Announcement(job=job, modules=self._modules)
+        outcome = self.run(AnnounceJob(torchrun=torchrun, announcement=announcement), _ANNOUNCE_S)
+        if outcome.announcement is None:
+            raise StepbenchError(f"cannot reach the other ranks through torchrun's store: {outcome.reason}")
+        return outcome.announcement.number
+
     def _start(self) -> None:
         self._scratch = Path(tempfile.mkdtemp(prefix="stepbench-"))
         self._warm.clear()
         environment = {
-            **os.environ,
+            **{name: value for name, value in os.environ.items() if name not in RANK_VARIABLES},
             INSIDE_WORKER: "1",
             "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
         }
@@ -168,14 +190,8 @@ def _read_outcome(folder: Path, exit_code: int | None, timeout: float) -> Outcom
         outcome = Outcome.model_validate_json((folder / OUTCOME_FILE).read_text(encoding="utf-8"))
     elif exit_code is None:
         outcome = Outcome(status="timeout", reason=f"the process took longer than --timeout {timeout:g}.")
-    elif exit_code >= 0:
-        outcome = Outcome(
-            status="crashed", reason=f"the process exited with status {exit_code} before it was done."
-        )
     else:
-        name = next((known.name for known in signal.Signals if known == -exit_code), f"signal {-exit_code}")
-        hint = " The system does that when RAM runs out." if -exit_code == signal.SIGKILL else ""
-        outcome = Outcome(status="crashed", reason=f"the process was killed by {name}.{hint}")
+        outcome = abrupt_end(exit_code)
     if outcome.status != "ok":
         outcome.reason = _without_secrets(outcome.reason or "")
         outcome.log = _tail(folder / LOG_FILE) or None

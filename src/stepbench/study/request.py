@@ -84,6 +84,8 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
     request = Request(command, specs, axes, Settings(**settings))
     if command == "profile":
         _require_one_variant(request)
+    if request.values("parallel") == ["none"] and request.values("world_size") != [1]:
+        raise UsageError("--world-size needs --parallel ddp or --parallel fsdp.")
     if request.settings.resume and request.settings.out is None:
         raise UsageError("--resume needs --out, the file to go on with.")
     if request.settings.max_batch and not (request.settings.gpu or request.settings.gpu_memory):

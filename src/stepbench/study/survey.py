@@ -30,6 +30,7 @@ def survey(request: Request, launcher: Launcher) -> tuple[Facts, list[Surveyed]]
         optimizers=[name or optimizer.DEFAULT for name in request.values("optimizer")],
         optimizer_args=request.values("optimizer_arg"),
         copy_rate=request.command == "optim" and not settings.dry_run,
+        torchrun=launcher.torchrun,
         target=request.target,
     )
     outcome = launcher.run(job, timeout)
@@ -40,7 +41,13 @@ def survey(request: Request, launcher: Launcher) -> tuple[Facts, list[Surveyed]]
 
 def preload_for_rows(request: Request, launcher: Launcher, compiles: bool) -> None:
     lora = any(map(train.is_lora, request.values("train")))
-    launcher.preload(["torch._inductor.compile_fx"] * compiles + ["peft"] * lora)
+    wanted = {
+        "torch._inductor.compile_fx": compiles,
+        "peft": lora,
+        "stepbench.worker.supervisor": request.values("parallel") != ["none"],
+        "stepbench.worker.sharded_step": "fsdp" in request.values("parallel"),
+    }
+    launcher.preload([name for name, needed in wanted.items() if needed])
 
 
 def _survey_model(spec: ModelSpec, request: Request, launcher: Launcher, timeout: float) -> Surveyed:

@@ -2,16 +2,13 @@
 
 import contextlib
 import functools
-import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 
-from stepbench import workloads
-from stepbench.axes import attention, checkpointing, compile, loss, optimizer, precision, train
+from stepbench.axes import attention, checkpointing, compile, loss, optimizer, parallel, precision, train
 from stepbench.axes.phases import has_backward, has_update
 from stepbench.core.errors import UnsupportedError, UsageError
 from stepbench.core.model_spec import ModelSpec
@@ -19,7 +16,10 @@ from stepbench.core.results import Row, Variant
 from stepbench.core.settings import Settings
 from stepbench.worker.fast_step import FastStep
 from stepbench.worker.fx_step import FxStep
+from stepbench.worker.parallel_step import InTurnStep, ReplicatedStep, Whole
+from stepbench.worker.rank_workload import build, take_own_batch
 from stepbench.worker.step import Step
+from stepbench.worker.team import ALONE, Team
 from stepbench.workloads.structure import enter_train_mode, repeated_blocks, transformers_models
 from stepbench.workloads.workload import OWN_FUNCTION, Workload
 
@@ -37,12 +37,6 @@ class Assembly:
         return Row(id=id, model=model, variant=self.variant, observed=self.observed, warnings=self.warnings)
 
 
-def seed_everything(seed: int) -> None:
-    random.seed(seed)
-    np.random.seed(seed)
-    torch.manual_seed(seed)
-
-
 @contextlib.contextmanager
 def backends(variant: Variant, device: torch.device) -> Iterator[None]:
     """The variant's process-wide switches. Build and run the step inside them."""
@@ -52,10 +46,17 @@ def backends(variant: Variant, device: torch.device) -> Iterator[None]:
         yield
 
 
-def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.device) -> Assembly:
-    seed_everything(settings.seed)
+def assemble(
+    spec: ModelSpec,
+    variant: Variant,
+    settings: Settings,
+    device: torch.device,
+    team: Team = ALONE,
+    in_turn: list[Any] | None = None,
+) -> Assembly:
+    """`in_turn` holds the batches of several ranks, for one process to take in their place."""
     # Cast before adapting: PEFT keeps its adapters in fp32 on purpose.
-    workload = workloads.source(spec).build(spec, variant, settings, device)
+    workload = build(spec, variant, settings, device)
     variant = {**variant, "attention": variant["attention"] or workload.attention}
     own_optimizer = variant["optimizer"] is None and workload.make_optimizer is not None
     enter_train_mode(workload.model)
@@ -64,13 +65,20 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
     model = train.apply(workload.model, variant["train"])
     if has_backward(variant["phases"]) and not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError("the model has no trainable parameters. Try --phases no-grad.")
+    if parallel.has_ranks(variant):
+        take_own_batch(workload, spec, variant, settings, device, team)
     if variant["checkpointing"] == "on":
         checkpointing.apply(transformers_models(model), blocks)
     runner = compile.apply(model, blocks, variant["compile"], variant["fullgraph"])
+    whole = Whole(model, workload.loss_fn)
+    if variant["parallel"] == "fsdp":
+        workload.observed |= parallel.shard(whole, blocks, variant["precision"], device, team.size)
+        if not workload.observed["sharded_blocks"]:
+            workload.warnings.append("the model has no repeated blocks, so FSDP2 gathers all of it at once.")
     updater = _make_optimizer(model, workload, variant, device) if has_update(variant["phases"]) else None
 
     own_loss = variant["loss"] == "model"
-    step = _step_class(variant)(
+    step = _step_class(variant, whole, in_turn)(
         model=model,
         runner=runner,
         batch=workload.batch,
@@ -83,6 +91,7 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
         accumulate=variant["accumulate"],
         max_grad_norm=None if variant["clip"] == "off" else variant["clip"],
         cuda_graphs=device.type == "cuda" and compile.asks_for_cuda_graphs(variant["compile"]),
+        team=team,
         advice=_WRONG_INPUTS if workload.made_inputs and variant["compile"] == "off" else "",
     )
     observed: dict[str, Any] = {"model_class": type(workload.model).__name__, **workload.observed}
@@ -97,10 +106,16 @@ def assemble(spec: ModelSpec, variant: Variant, settings: Settings, device: torc
     return Assembly(step, variant, observed, workload.warnings)
 
 
-def _step_class(variant: Variant) -> Callable[..., Step]:
+def _step_class(variant: Variant, whole: Whole, in_turn: list[Any] | None) -> Callable[..., Step]:
     mode = variant["compile"]
+    if in_turn:
+        return functools.partial(InTurnStep, batches=in_turn)
+    if variant["parallel"] == "fsdp":
+        from stepbench.worker.sharded_step import ShardedStep  # slow to import
+
+        return functools.partial(ShardedStep, whole=whole)
     if not compile.takes_whole_step(mode):
-        return Step
+        return functools.partial(ReplicatedStep, whole=whole) if variant["parallel"] == "ddp" else Step
     if not has_backward(variant["phases"]):
         raise UnsupportedError(f"--compile {mode} needs a backward pass. Use --compile reduce-overhead.")
     if mode == "fx":

@@ -10,12 +10,15 @@ from stepbench import workloads
 from stepbench.axes import optimizer
 from stepbench.core.errors import UnsupportedError, UsageError, unknown
 from stepbench.core.gpus import Target
-from stepbench.core.job import Described, Facts, MachineJob, ModelJob, OptimizerFacts
+from stepbench.core.job import Described, Facts, MachineJob, ModelJob, OptimizerFacts, Room
+from stepbench.core.torchrun import Torchrun
 from stepbench.forecast.disguise import GPU
 from stepbench.forecast.pretence import pretend
 from stepbench.meters.bandwidth import copy_gb_per_s
+from stepbench.meters.cpu_load import usable_cores
 from stepbench.worker.machine import choose_device, environment
 
+_RANKS_ON_ANY_CPU = 8
 _SAFE_TO_SHARE = ("torch", "torchvision", "transformers", "peft", "timm")
 
 
@@ -39,7 +42,24 @@ def describe_machine(job: MachineJob) -> Facts:
         if key not in accepted:
             raise UsageError(f"--optimizer-arg: {unknown('hyperparameter', key, accepted)}")
     bf16 = gpu is None or gpu.capability >= (8, 0)
-    return Facts(device=str(device), bf16=bf16, gpu=gpu, environment=about, optimizers=optimizers)
+    room = None if job.target else _room(device, job.torchrun)
+    return Facts(device=str(device), bf16=bf16, gpu=gpu, room=room, environment=about, optimizers=optimizers)
+
+
+def _room(device: torch.device, torchrun: Torchrun | None) -> Room:
+    if torchrun:
+        size = torchrun.world_size
+        return Room(most=size, usual=size, limit=f"torchrun started {size}")
+    if device.type == "cpu":
+        cores = len(usable_cores())
+        most = max(cores, _RANKS_ON_ANY_CPU)
+        return Room(most=most, limit=f"this CPU has {cores} cores, and takes at most {most} ranks")
+    count = torch.cuda.device_count() - device.index
+    where = f"from {device} on" if device.index else "here"
+    return Room(
+        most=count,
+        limit=f"each needs a GPU of its own, and there {'are' if count > 1 else 'is'} {count} {where}",
+    )
 
 
 def _on(target: Target | None) -> contextlib.AbstractContextManager[object]:

@@ -3,10 +3,13 @@
 import re
 import sysconfig
 import traceback
+import warnings
 from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from stepbench.core.errors import StepbenchError, UnsupportedError, UsageError, summary
 from stepbench.core.job import Outcome
@@ -17,10 +20,23 @@ _OUT_OF_MEMORY = re.compile(
     re.IGNORECASE,
 )
 _NO_SDPA_KERNEL = re.compile(r"No available kernel|No viable backend")
+_LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|remote process exited")
 _LIBRARIES = (
     *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
     str(Path(__file__).parents[1]),
 )
+
+
+def listen_to_warnings() -> list[str]:
+    warned: list[str] = []
+    show = warnings.showwarning
+
+    def note(message: Warning | str, *args: Any, **kwargs: Any) -> None:
+        warned.append(str(message))
+        show(message, *args, **kwargs)
+
+    warnings.showwarning = note  # type: ignore[assignment]
+    return warned
 
 
 def classify(error: BaseException, warned: Sequence[str] = ()) -> Outcome:
@@ -51,6 +67,27 @@ def classify(error: BaseException, warned: Sequence[str] = ()) -> Outcome:
     )
 
 
+def lost_a_peer(error: BaseException) -> bool:
+    """Then another rank is likely to be the cause."""
+    return any(
+        isinstance(cause, dist.DistNetworkError) or _LOST_PEER.search(str(cause)) for cause in _causes(error)
+    )
+
+
+def place_in(frames: Sequence[traceback.FrameSummary]) -> str:
+    """The innermost line of the user's code, else the innermost of all."""
+    return _own_line(frames) or _line(frames[-1])
+
+
+def _line(frame: traceback.FrameSummary) -> str:
+    return f"{Path(frame.filename).name}, line {frame.lineno}"
+
+
+def _own_line(frames: Sequence[traceback.FrameSummary]) -> str | None:
+    own = (frame for frame in reversed(frames) if not frame.filename.startswith((*_LIBRARIES, "<")))
+    return next(map(_line, own), None)
+
+
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
     for _ in range(10):  # a chain can be a loop
         if error is None:
@@ -61,10 +98,8 @@ def _causes(error: BaseException | None) -> Iterator[BaseException]:
 
 def _user_line(error: BaseException, innermost_only: bool = False) -> str:
     frames = traceback.extract_tb(error.__traceback__)
-    for frame in reversed(frames[-1:] if innermost_only else frames):
-        if not frame.filename.startswith((*_LIBRARIES, "<")):
-            return f" ({Path(frame.filename).name}, line {frame.lineno})"
-    return ""
+    line = _own_line(frames[-1:] if innermost_only else frames)
+    return f" ({line})" if line else ""
 
 
 def _sdpa_refusal(warned: Sequence[str]) -> str:

@@ -19,9 +19,9 @@ from stepbench.core.errors import summary
 from stepbench.core.files import short_digest
 from stepbench.core.results import Fingerprint, Variant
 from stepbench.core.sketch_table import Table, distances, encode
-from stepbench.meters import dropout, exact_sums
+from stepbench.meters import dropout, exact_sums, shards
 from stepbench.meters.sketch import Noise
-from stepbench.worker.assemble import seed_everything
+from stepbench.worker.rank_workload import seed_everything
 from stepbench.worker.step import Step
 from stepbench.workloads.trees import tensors_in
 
@@ -37,9 +37,9 @@ _UPDATES = 2  # the second brings in momentum and the other running averages
 _LEARNING_RATE_FACTOR = 1000
 
 
-def _begin(step: Step, precision: str, noise: Noise) -> tuple[Fingerprint, list[torch.Tensor]]:
+def _begin(step: Step, precision: str, noise: Noise, batches: Any) -> tuple[Fingerprint, list[torch.Tensor]]:
     named = {name: w for name, w in step.weights.items() if w.is_floating_point() or w.is_complex()}
-    weights, inputs = list(named.values()), tensors_in(step.batch)
+    weights, inputs = list(named.values()), tensors_in(batches)
     result = Fingerprint(
         names=list(named),
         sizes=[weight.numel() for weight in weights],
@@ -55,7 +55,7 @@ def _begin(step: Step, precision: str, noise: Noise) -> tuple[Fingerprint, list[
 def take_update_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerprint:
     """The update alone, and the plain loop's beside it."""
     noise, own = Noise(step.device, seed), step.optimizer
-    result, weights = _begin(step, variant["precision"], noise)
+    result, weights = _begin(step, variant["precision"], noise, step.batch)
     step.optimizer = optimizer.build(
         weights, variant["optimizer"], variant["optimizer_arg"], "loop", step.device
     )
@@ -65,9 +65,10 @@ def take_update_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerpr
     return result
 
 
-def take_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerprint:
+def take_fingerprint(step: Step, variant: Variant, seed: int, batches: Any = None) -> Fingerprint:
+    """`batches` are those of all ranks."""
     noise, precision = Noise(step.device, seed), variant["precision"]
-    result, weights = _begin(step, precision, noise)
+    result, weights = _begin(step, precision, noise, batches or step.batch)
     trainable = {position: weights[position] for position in result.trainable}
 
     for module in step.modules:
@@ -78,7 +79,7 @@ def take_fingerprint(step: Step, variant: Variant, seed: int) -> Fingerprint:
         step.around_backward = exact_sums.in_products_and_norms if eager_on_cpu else exact_sums.in_products
     # A weight of zeros, such as LoRA's B, makes the gradients behind it zero whether right or wrong.
     for position, weight in enumerate(weights):
-        if not weight.any():
+        if not step.team.any(shards.own_part(weight).any()):
             noise.rewrite(weight, f"wake {position}", lambda _, normal: normal * _WAKE_SIZE)
     _record_passes(result, _Pass(step, trainable, noise, seed), weights, noise)
     if step.optimizer:
@@ -121,9 +122,8 @@ class _Pass:
         with self.mode:
             step.compute_gradients(loss_scale=scale)
         after = dropout.random_state(step.device)
-        self.random_draws = after if after != before else None
-        assert step.last_loss is not None
-        loss = step.last_loss.item()
+        self.random_draws = after if step.team.any(after != before) else None
+        loss = step.global_loss()
         gradients = self._noise.sketch(
             {position: weight.grad for position, weight in self._trainable.items()}
         )

@@ -2,7 +2,6 @@
 
 import contextlib
 import math
-import statistics
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
@@ -17,6 +16,7 @@ from stepbench.meters import chrome, compiler, memory
 from stepbench.meters.clock import synchronize
 from stepbench.meters.flops import FlopCounter
 from stepbench.meters.nvml import Gpu
+from stepbench.meters.shards import own_part
 from stepbench.meters.trace import Trace, trace_step
 from stepbench.worker.step import Step
 from stepbench.worker.timing import Timed
@@ -50,13 +50,12 @@ def record_trace(row: Row, step: Step, timed: Timed, path: Path | None) -> chrom
     is_plain = row.variant["compile"] == "off" and (
         not timed.compiled.graphs or row.variant["optimizer_impl"] == "compiled"
     )
-    step_ms = statistics.median(timed.process.step_ms)
     roots = zip(step.modules, ("", "loss_fn"), strict=False)
     names = {
         one: name for root, prefix in reversed(list(roots)) for name, one in root.named_modules(prefix=prefix)
     }
-    trace = chrome.record(step, step.device, step_ms, names if is_plain else {})
-    row.trace = chrome.save(trace, path) if path else None
+    trace = chrome.record(step, step.device, timed.step_ms, names if is_plain else {})
+    row.trace = chrome.save(trace, path) if path and step.team.rank == 0 else None
     return trace
 
 
@@ -70,7 +69,7 @@ def measure_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
     """Its memory, and how it was compiled."""
     step.last_loss = None
     on_gpu = step.device.type == "cuda"
-    resident = 0 if on_gpu else memory.storage_bytes(_resident(step, own_process), step.device)
+    resident = 0 if on_gpu else _resident_bytes(step, own_process)
     may_hide_kernels = timed.compiled.graphs > 0 or row.variant["compile"] != "off"  # None in `measure`
     used, trace = trace_with_memory(row, step, timed, gpu, resident, gpu_kernels=may_hide_kernels)
     _record_peaks(row, step, used)
@@ -93,7 +92,7 @@ def trace_with_memory(
     allocator = memory.CudaMemory(step.device)
     step(allocator.mark)
     row.memory = Memory(reserved_bytes=allocator.reserved, process_bytes=gpu.process_bytes() if gpu else None)
-    row.power_w = _power_w(step, timed, gpu) if gpu else None
+    row.power_w = None if step.team.any(gpu is None) or not gpu else _power_w(step, timed, gpu)
     trace = trace_step(step, cpu_memory=False, gpu_kernels=gpu_kernels)
     if not (trace.launched_cuda_graphs and timed.capture):
         return allocator.step, trace
@@ -120,15 +119,15 @@ def count_work(row: Row, step: Step) -> None:
 
 def all_finite(tensors: list[torch.Tensor]) -> bool:
     # The largest magnitude is NaN or infinite if any entry is, and takes no memory to find.
-    dense = (tensor.detach().to_dense() for tensor in tensors if tensor.numel())
+    dense = (tensor.detach().to_dense() for tensor in map(own_part, tensors) if tensor.numel())
     largest = [torch.linalg.vector_norm(tensor, math.inf).float().cpu() for tensor in dense]
     return bool(torch.stack(largest).isfinite().all()) if largest else True
 
 
 def _finiteness(step: Step, timed: Timed) -> Check:
-    if not all_finite(step.trainable):
+    if step.team.any(not all_finite(step.trainable)):
         return Check(verdict="non-finite", reason="the weights became NaN or infinite.")
-    if step.last_loss is not None and not math.isfinite(step.last_loss.item()):
+    if step.last_loss is not None and not math.isfinite(step.global_loss()):
         return Check(verdict="non-finite", reason="the loss is NaN or infinite.")
     if timed.process.updates == 0:
         return Check(verdict="non-finite", reason="the gradients overflow at every loss scale.")
@@ -143,21 +142,22 @@ def _finiteness(step: Step, timed: Timed) -> Check:
 
 def _power_w(step: Step, timed: Timed, gpu: Gpu) -> float | None:
     def work() -> None:
-        for _ in range(math.ceil(_ENERGY_MS / statistics.median(timed.process.step_ms))):
+        for _ in range(math.ceil(_ENERGY_MS / timed.step_ms)):
             step()
         synchronize(step.device)
 
     return gpu.mean_power_w(work)
 
 
-def _resident(step: Step, own_process: bool) -> list[torch.Tensor]:
+def _resident_bytes(step: Step, own_process: bool) -> int:
     known = [
         *step.weights.values(),
         *step.buffers(),
         *step.optimizer_state(),
         *tensors_in(step.batch),
     ]
-    return known + memory.all_live_tensors() if own_process else known
+    live = known + memory.all_live_tensors() if own_process else known
+    return memory.storage_bytes(live, step.device) + step.unseen_bytes()
 
 
 def _record_peaks(row: Row, step: Step, used: memory.StepMemory | None) -> None:

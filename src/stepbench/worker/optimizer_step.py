@@ -17,8 +17,9 @@ from stepbench.core.settings import Settings
 from stepbench.meters import compiler, memory
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.nvml import Gpu
-from stepbench.worker.assemble import Assembly, seed_everything
+from stepbench.worker.assemble import Assembly
 from stepbench.worker.inspection import all_finite, record_compilation, record_trace, trace_with_memory
+from stepbench.worker.rank_workload import seed_everything
 from stepbench.worker.step import Step
 from stepbench.worker.timing import Timed
 from stepbench.workloads.workload import model_loss

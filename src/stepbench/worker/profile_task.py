@@ -24,26 +24,30 @@ from stepbench.profiling.tally import tally
 from stepbench.profiling.waits import find_waits
 from stepbench.profiling.work import Traced, typical_step
 from stepbench.worker.assemble import assemble, backends
+from stepbench.worker.communication import record_communication
 from stepbench.worker.inspection import count_and_measure, count_flops, record_trace
+from stepbench.worker.joint_row import joint_row
 from stepbench.worker.machine import choose_device
 from stepbench.worker.step import Step
+from stepbench.worker.team import ALONE, Team
 from stepbench.worker.timing import time_step
 
 _SNAPSHOT_STEPS, _SNAPSHOT_ENTRIES = 2, 1_000_000
 _INFLATED = 1.5
 
 
-def profile_row(job: ProfileJob) -> Outcome:
+def profile_row(job: ProfileJob, team: Team = ALONE) -> Outcome:
     device, settings = choose_device(job.settings.device), job.settings
     on_gpu, gpu = device.type == "cuda", Gpu.open(device)
     if on_gpu:
         torch.cuda.set_device(device)
     compiler.forbid_eager_fallback()
     with backends(job.variant, device):
-        assembly = assemble(job.model, job.variant, settings, device)
+        assembly = assemble(job.model, job.variant, settings, device, team)
         step, row = assembly.step, assembly.row(job.id, job.model.name)
         timed = time_step(step, settings.warmup, settings.steps, gpu, own_process=True)
         timed.process.cold = True
+        record_communication(step, timed.process)
         row.processes, row.warnings = [timed.process], row.warnings + timed.warnings
         kernels = count_and_measure(row, step, timed, gpu, own_process=True)
         trace = record_trace(row, step, timed, settings.trace)
@@ -57,6 +61,7 @@ def profile_row(job: ProfileJob) -> Outcome:
     row.warnings += _doubts(traced, profile, step_ms)
     if on_gpu:
         row.kernel_launches = sum(not one.is_transfer for one in traced.work)
+    row = joint_row(row, team, device)
     summarize(row, Rule(1, sequential=False), torch.cuda.get_device_name(device) if on_gpu else None)
     profile.diagnoses = diagnose(
         Case(
@@ -100,6 +105,8 @@ def _save_snapshot(row: Row, step: Step, path: Path) -> str:
         step()
     snapshot = torch.cuda.memory._snapshot()
     torch.cuda.memory._record_memory_history(enabled=None)
+    if step.team.rank:
+        return str(path)
     try:
         write_atomically(path, pickle.dumps(snapshot))
     except OSError as error:

@@ -1,9 +1,9 @@
 """One process of one row: time it and, the first time, inspect it and take its fingerprint."""
 
-import contextlib
 import gc
 import weakref
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 
@@ -14,16 +14,22 @@ from stepbench.core.results import Fingerprint, Row
 from stepbench.meters import compiler
 from stepbench.meters.nvml import Gpu
 from stepbench.worker.assemble import Assembly, assemble, backends
+from stepbench.worker.communication import record_communication
+from stepbench.worker.failures import classify
 from stepbench.worker.fingerprint import take_fingerprint, take_update_fingerprint
 from stepbench.worker.inspection import inspect_step
+from stepbench.worker.joint_row import joint_row
 from stepbench.worker.machine import choose_device
 from stepbench.worker.optimizer_step import OptimizerStep, assemble_optimizer, inspect_optimizer
+from stepbench.worker.team import ALONE, Team
 from stepbench.worker.timing import BUSY_GPU, time_step
+from stepbench.workloads.trees import move
 
 _BUSY_GPU_BYTES = 10**9  # more than a desktop takes
+_ONE_PLAIN_PROCESS = {"parallel": "none", "compile": "off", "fullgraph": False, "memory_budget": "off"}
 
 
-def run_row(job: RowJob) -> Iterator[Outcome]:
+def run_row(job: RowJob, team: Team = ALONE) -> Iterator[Outcome]:
     """Each outcome replaces the one before, so the times survive whatever happens to the check."""
     device = choose_device(job.settings.device)
     gpu = Gpu.open(device)
@@ -35,27 +41,27 @@ def run_row(job: RowJob) -> Iterator[Outcome]:
         compiler.compile_without_helpers()
 
     with backends(job.variant, device):
-        if job.task == "check":
-            yield Outcome(fingerprint=_fingerprint(job, _assemble(job, device)))
-            return
-        row, timed_model = _measure(job, _assemble(job, device), gpu)
-        # In a container, NVML may list no processes while their memory still shows.
-        if taken and taken > _BUSY_GPU_BYTES and BUSY_GPU not in row.warnings:
-            row.warnings.append(BUSY_GPU)
-        yield Outcome(row=row)
-
-        # Checking here saves starting a process. If it cannot be done, the parent starts one.
-        if job.fingerprint and not row.failed_check:
-            with contextlib.suppress(Exception):
-                gc.collect()
-                fresh = _assemble(job, device)
-                if next(fresh.step.model.parameters(), None) is not timed_model():  # a function may cache it
-                    yield Outcome(row=row, fingerprint=_fingerprint(job, fresh))
+        row, timed_model = None, None
+        if job.task == "time":
+            row, timed_model = _measure(job, _assemble(job, device, team), gpu)
+            # In a container, NVML may list no processes while their memory still shows.
+            if taken and taken > _BUSY_GPU_BYTES and BUSY_GPU not in row.warnings:
+                row.warnings.append(BUSY_GPU)
+            row = joint_row(row, team, device)
+            yield Outcome(row=row)
+            # Checking here saves starting a process. If it cannot be done, the parent starts one.
+            if not job.fingerprint or row.failed_check:
+                return
+            gc.collect()
+        for fingerprint in _fingerprints(job, device, team, timed_model):
+            yield Outcome(row=row, fingerprint=fingerprint)
 
 
-def _assemble(job: RowJob, device: torch.device) -> Assembly:
-    build = assemble_optimizer if job.variant["phases"] == OPTIMIZER_ALONE else assemble
-    assembly = build(job.model, job.variant, job.settings, device)
+def _assemble(job: RowJob, device: torch.device, team: Team) -> Assembly:
+    if job.variant["phases"] == OPTIMIZER_ALONE:
+        assembly = assemble_optimizer(job.model, job.variant, job.settings, device)
+    else:
+        assembly = assemble(job.model, job.variant, job.settings, device, team)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what building left behind is no part of the step
     return assembly
@@ -65,6 +71,7 @@ def _measure(job: RowJob, assembly: Assembly, gpu: Gpu | None) -> tuple[Row, "we
     step = assembly.step
     timed = time_step(step, job.settings.warmup, job.settings.steps, gpu, own_process=True)
     timed.process.cold = job.cold
+    record_communication(step, timed.process)
     row = assembly.row(job.id, job.model.name)
     row.processes, row.warnings = [timed.process], row.warnings + timed.warnings
     if job.inspect and isinstance(step, OptimizerStep):
@@ -74,6 +81,35 @@ def _measure(job: RowJob, assembly: Assembly, gpu: Gpu | None) -> tuple[Row, "we
     return row, weakref.ref(next(step.model.parameters(), torch.empty(0)))
 
 
-def _fingerprint(job: RowJob, assembly: Assembly) -> Fingerprint:
-    take = take_update_fingerprint if isinstance(assembly.step, OptimizerStep) else take_fingerprint
-    return take(assembly.step, job.variant, job.settings.seed)
+def _fingerprints(
+    job: RowJob, device: torch.device, team: Team, timed_model: "weakref.ref[torch.Tensor] | None"
+) -> Iterator[Fingerprint]:
+    step = _assemble(job, device, team).step
+    # A function may cache its model.
+    if timed_model and team.any(next(step.model.parameters(), None) is timed_model()):
+        return
+    if team.group is None:
+        take = take_update_fingerprint if isinstance(step, OptimizerStep) else take_fingerprint
+        yield take(step, job.variant, job.settings.seed)
+        return
+    batches = team.gather(move(step.batch, torch.device("cpu")))
+    own = take_fingerprint(step, job.variant, job.settings.seed, batches)
+    del step
+    gc.collect()
+    if team.rank == 0:
+        yield own.model_copy(update={"single_note": "its process ended before it was done."})
+        yield own.model_copy(update=_single_process(job, device, batches))
+
+
+def _single_process(job: RowJob, device: torch.device, batches: list[Any]) -> dict[str, Any]:
+    try:
+        batches = move(batches, device)
+        step = assemble(
+            job.model, job.variant | _ONE_PLAIN_PROCESS, job.settings, device, in_turn=batches
+        ).step
+        return {
+            "single": take_fingerprint(step, job.variant | _ONE_PLAIN_PROCESS, job.settings.seed, batches)
+        }
+    except Exception as error:
+        failure = classify(error)
+        return {"single_note": "it does not fit one device." if failure.status == "oom" else failure.reason}

@@ -115,7 +115,7 @@ class Server:
             log = os.open(folder / LOG_FILE, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
             os.dup2(log, 1)
             os.dup2(log, 2)
-            os.environ.update(environment)
+            os.environ.update({**environment, START_METHOD: "fork" if self._forks else "spawn"})
             with contextlib.suppress(OSError):  # when RAM runs out, this is the process to kill
                 Path("/proc/self/oom_score_adj").write_text("1000")
             if not self._forks:

@@ -12,6 +12,7 @@ from stepbench.axes.optimizer import weights_of
 from stepbench.axes.phases import has_backward, has_update
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.memory import storage_bytes
+from stepbench.worker.team import ALONE, Team
 from stepbench.workloads.trees import tensors_in
 from stepbench.workloads.workload import LossFn, scalar_loss
 
@@ -31,6 +32,7 @@ class Step:
     max_grad_norm: float | None = None
     cuda_graphs: bool = False  # asked for; only a trace shows whether they ran
     advice: str = ""  # for when the first forward pass fails
+    team: Team = ALONE
     around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
     last_loss: torch.Tensor | None = field(default=None, init=False)
     modules: list[nn.Module] = field(init=False)
@@ -59,6 +61,7 @@ class Step:
     def compute_gradients(self, mark: Mark = no_mark, loss_scale: float | None = None) -> None:
         """Every micro-batch, as far as the phases go. `loss_scale` stands in for the scaler's."""
         for index in range(self.accumulate):
+            self.begin_micro_batch(index)
             loss = self.forward()
             mark("forward")
             if has_backward(self.phases):
@@ -70,6 +73,12 @@ class Step:
             self.last_loss = loss.detach()
             del loss
 
+    def begin_micro_batch(self, index: int) -> None:
+        """Ranks communicate only in the last."""
+
+    def loss(self) -> torch.Tensor:
+        return self.loss_fn(self.runner, self.batch)
+
     def forward(self) -> torch.Tensor:
         if self.cuda_graphs:
             torch.compiler.cudagraph_mark_step_begin()
@@ -78,7 +87,7 @@ class Step:
         )
         try:
             with torch.set_grad_enabled(self.phases != "no-grad"), autocast:
-                loss = self.loss_fn(self.runner, self.batch)
+                loss = self.loss()
         except Exception as error:
             if self.advice and self.last_loss is None:
                 error.add_note(self.advice)
@@ -122,6 +131,15 @@ class Step:
     def observations(self) -> dict[str, Any]:
         """What only running the step has shown."""
         return {}
+
+    def global_loss(self) -> float:
+        """The latest, over all ranks. Reading it synchronises."""
+        assert self.last_loss is not None
+        return self.team.mean(self.last_loss.item())
+
+    def unseen_bytes(self) -> int:
+        """What stays allocated between steps where Python cannot find it."""
+        return 0
 
     def loss_scale(self) -> float | None:
         """The scale, where a scaler can skip updates. Reading it synchronises."""

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import math
 import os
+import statistics
 from dataclasses import dataclass
 
 from stepbench.core.errors import StepbenchError
@@ -34,6 +35,7 @@ class Timed:
     warnings: list[str]
     compiled: compiler.Activity
     capture: CaptureMemory | None
+    step_ms: float  # the median, and the same on every rank
 
 
 @dataclass
@@ -56,7 +58,7 @@ def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None
     count = steps or _step_count(step, latencies)
     for attempt in range(1, _MOST_WINDOWS + 1):
         window = _time_window(step, count, gpu)
-        if not (window.recompiled or window.skipped_updates) or attempt == _MOST_WINDOWS:
+        if not step.team.any(window.recompiled or window.skipped_updates) or attempt == _MOST_WINDOWS:
             break
         latencies += window.times["step"]  # void as samples, so they were warm-up after all
     if window.recompiled:
@@ -75,10 +77,10 @@ def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None
     )
     warnings = _disturbances(window, gpu)
     if warmup is not None and len(latencies) > warmup:
-        warnings.append(
-            f"warm-up went beyond --warmup {warmup}, until compiling and loss scaling had settled."
-        )
-    return Timed(process, warnings, compiler.activity().since(before), capture)
+        until = "the step" if step.team.group else "compiling and loss scaling"
+        warnings.append(f"warm-up went beyond --warmup {warmup}, until {until} had settled.")
+    step_ms = step.team.largest(statistics.median(process.step_ms))
+    return Timed(process, warnings, compiler.activity().since(before), capture, step_ms)
 
 
 def _warm_up(step: Step, count: int | None, capture: CaptureMemory | None) -> list[float]:
@@ -88,13 +90,16 @@ def _warm_up(step: Step, count: int | None, capture: CaptureMemory | None) -> li
     while owed or not (len(latencies) >= count if count is not None else _settled(latencies[steady_from:])):
         activity, scale = compiler.activity(), step.loss_scale()
         with capture.watch_call() if capture else contextlib.nullcontext(no_mark) as mark:
-            latencies.append(latency_ms(functools.partial(step, mark), step.device))
+            latency = latency_ms(functools.partial(step, mark), step.device)
+        latencies.append(step.team.largest(latency))
 
-        compiled, skipped = compiler.activity() != activity, _skipped_updates(step, scale)
+        compiled, skipped = map(
+            step.team.any, (compiler.activity() != activity, _skipped_updates(step, scale))
+        )
         # A GPU's next call may capture CUDA graphs, and an optimizer's first update makes its state.
-        owed = bool(skipped or not step.is_ready() or (capture and (compiled or capture.captured)))
+        owed = step.team.any(skipped or not step.is_ready() or (capture and (compiled or capture.captured)))
         if compiled or owed:
-            steady_from = len(latencies) + bool(skipped)
+            steady_from = len(latencies) + skipped
         if steady_from > _MOST_UNSTEADY_CALLS:
             break
     return latencies
@@ -126,7 +131,8 @@ def _skipped_updates(step: Step, scale_before: float | None) -> int:
 
 def _time_window(step: Step, count: int, gpu: Gpu | None) -> _Window:
     activity, scale = compiler.activity(), step.loss_scale()
-    clock, load = StepClock(step.device), CpuLoad()
+    step.team.wait_for_all()
+    clock, load = StepClock(step.device), CpuLoad(step.team.cpu_seconds)
     clock.run(step, count)
     # Asked after the last timestamp is queued but before the GPU goes idle.
     throttle, clock_mhz = (gpu.throttle(), gpu.clock_mhz()) if gpu else (None, None)

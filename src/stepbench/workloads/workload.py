@@ -39,6 +39,7 @@ class Workload:
     batch: Any
     loss_fn: LossFn = model_loss
     make_optimizer: Callable[[nn.Module, list[nn.Parameter]], torch.optim.Optimizer] | None = None
+    draw_batch: Callable[[int], Any] | None = None  # another from a seed, if that needs no new model
     attention: str | None = None  # where the model has a choice
     made_inputs: bool = False  # by stepbench, which may have got them wrong
     observed: dict[str, Any] = field(default_factory=dict)

@@ -63,17 +63,21 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
     if task is tasks.CAUSAL and getattr(model, "loss_type", "") is None:
         model.loss_type = "ForCausalLM"
 
-    try:
-        batch = task.make_batch(model, variant, torch.Generator().manual_seed(settings.seed))
-    except (text.BadShape, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise UsageError(
-            f"cannot make inputs for {spec.name} ({summary(error, 350)}). {OWN_FUNCTION}"
-        ) from error
+    def draw_batch(seed: int) -> Any:
+        try:
+            batch = task.make_batch(model, variant, torch.Generator().manual_seed(seed))
+        except (text.BadShape, torch.OutOfMemoryError):
+            raise
+        except Exception as error:
+            raise UsageError(
+                f"cannot make inputs for {spec.name} ({summary(error, 350)}). {OWN_FUNCTION}"
+            ) from error
+        return move(batch, device, precision.dtypes(variant["precision"])[0])
+
     return Workload(
         model,
-        move(batch, device, precision.dtypes(variant["precision"])[0]),
+        draw_batch(settings.seed),
+        draw_batch=draw_batch,
         attention=attention_implementation(model),
         made_inputs=True,
         observed={"task": task.name, **_experts(model)},

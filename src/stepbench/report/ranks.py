@@ -1,0 +1,73 @@
+"""The table of rows with --parallel."""
+
+import statistics
+from collections.abc import Iterator, Sequence
+
+from rich.console import Console
+
+from stepbench.core.numbers import figure, size
+from stepbench.core.results import Rank, Row
+from stepbench.report.tables import Column, print_table
+
+_MOST_LISTED = 4
+
+
+def print_ranks(rows: Sequence[Row], number: Column[Row], console: Console) -> None:
+    """A line for each rank, with the row's own figures on its first."""
+    lines = [(row, rank) for row in rows for rank in _listed(row)]
+    if not lines:
+        return
+
+    def of_row(column: Column[Row]) -> Column[tuple[Row, Rank]]:
+        return Column(column.header, lambda line: "" if line[1].rank else column.cell(line[0]))
+
+    columns: list[Column[tuple[Row, Rank]]] = [
+        of_row(number),
+        of_row(Column("efficiency (95%)", _efficiency)),
+        of_row(Column("comm. ms (95%)", _communication)),
+        Column("rank", lambda line: f"{line[1].rank} of {len(line[0].ranks or ())}"),
+        Column("step ms", lambda line: figure(ms.median) if (ms := line[1].step_ms) else ""),
+        Column("work ms", lambda line: figure(ms.median) if (ms := line[1].work_ms) else ""),
+        Column("peak", lambda line: size(line[1].peak_bytes)),
+    ]
+    console.print()
+    print_table(console, columns, [lines])
+
+
+def _listed(row: Row) -> list[Rank]:
+    """Of many: the first, the one with the most work, and the fullest."""
+    ranks = row.ranks or []
+    if len(ranks) <= _MOST_LISTED:
+        return ranks
+    busiest = max(ranks, key=lambda one: one.work_ms.median if one.work_ms else 0)
+    fullest = max(ranks, key=lambda one: one.peak_bytes or 0)
+    return [one for one in ranks if one.rank in (0, busiest.rank, fullest.rank, row.straggler)]
+
+
+def _efficiency(row: Row) -> str:
+    if not (scaling := row.scaling):
+        return ""
+    bounded = scaling.low is not None and scaling.high is not None and scaling.high < 10
+    return f"{scaling.efficiency:.0%}" + (f" ({scaling.low:.0%}–{scaling.high:.0%})" if bounded else "")
+
+
+def _communication(row: Row) -> str:
+    ms = row.communication_ms
+    return f"{figure(ms.median)} ({figure(ms.low or 0)}–{figure(ms.high or 0)})" if ms else ""
+
+
+def rank_notes(row: Row) -> Iterator[str]:
+    ranks = row.ranks or []
+    if row.straggler is not None:
+        work = {one.rank: one.work_ms.median for one in ranks if one.work_ms}
+        own, slow = work.pop(row.straggler), ranks[row.straggler]
+        yield (
+            f"rank {slow.rank} ({slow.host}, {slow.device}) is a straggler: its own work takes "
+            f"{figure(own)} ms, and the others' {figure(statistics.median(work.values()))} ms."
+        )
+    if ranks and not row.communication_ms:
+        yield f"under --compile {row.variant['compile']}, communication cannot be timed apart."
+    if row.scaling and ranks[0].device == "cpu" and len({one.host for one in ranks}) < len(ranks):
+        yield "ranks on one CPU share its cores and memory, so their efficiency says nothing of GPUs."
+    elif len(ranks) > 1 and not row.scaling and not row.profile:
+        yield "a scaling efficiency needs the same variant at --world-size 1 in the grid."

@@ -1,0 +1,66 @@
+"""Which rank is at fault. One rank's failure makes the others fail or wait too."""
+
+from collections.abc import Mapping, Sequence
+
+from pydantic import BaseModel
+
+from stepbench.core.job import Outcome
+
+_MOST_NAMED = 4
+
+
+class Ending(BaseModel):
+    rank: int
+    outcome: Outcome
+    lost_a_peer: bool = False
+
+
+class Answer(BaseModel):
+    """To a roll call."""
+
+    collectives: int  # begun so far
+    place: str
+
+
+def first_cause(endings: Sequence[Ending]) -> Outcome | None:
+    return next((blamed(ending) for ending in endings if not ending.lost_a_peer), None)
+
+
+def blamed(ending: Ending) -> Outcome:
+    outcome = ending.outcome
+    if outcome.bad_input:  # the request is at fault, on every rank alike
+        return outcome
+    return outcome.model_copy(update={"reason": f"rank {ending.rank}: {outcome.reason}"})
+
+
+def vanished(endings: Sequence[Ending], answers: Mapping[int, Answer], size: int) -> Outcome:
+    """For ranks that lost a peer, when no peer's end is known. Its whole machine may be gone."""
+    if silent := [rank for rank in range(size) if rank not in answers]:
+        reason = f"{_named(silent)} stopped answering, and the others lost their connection."
+        return Outcome(status="crashed", reason=reason, log=endings[0].outcome.log)
+    return blamed(endings[0])
+
+
+def overdue(
+    earlier: Mapping[int, Answer], answers: Mapping[int, Answer], size: int, timeout: float
+) -> Outcome:
+    """From the answers at two moments. A rank that waits has begun a collective that another has not."""
+    limit = f"--timeout {timeout:g}"
+    counts = {rank: answer.collectives for rank, answer in answers.items()}
+    behind = [rank for rank in counts if counts[rank] < max(counts.values())]
+    moving = any(rank in earlier and earlier[rank].collectives != count for rank, count in counts.items())
+    if answers and (silent := [rank for rank in range(size) if rank not in answers]):
+        reason = f"{_named(silent)} did not answer when {limit} ran out."
+    elif behind and not moving:
+        reason = (
+            f"{_named(behind)} kept the others waiting until {limit} ran out, at {answers[behind[0]].place}."
+        )
+    else:
+        where = f" Rank 0 was at {answers[0].place}." if answers else ""
+        reason = f"the ranks took longer than {limit}, and none was behind the others.{where}"
+    return Outcome(status="timeout", reason=reason)
+
+
+def _named(ranks: Sequence[int]) -> str:
+    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
+    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
