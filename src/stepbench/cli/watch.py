@@ -1,16 +1,21 @@
 """Run a training script unchanged, and show where the time of its steps goes."""
 
 import argparse
+import shlex
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from stepbench.core import parse
 from stepbench.core.errors import UsageError
 from stepbench.core.settings import SETTINGS, flag
 from stepbench.core.watch_protocol import DEFAULT_WARMUP
 
+if TYPE_CHECKING:
+    from stepbench.core.results import Results
+
+_TORCHRUN_MODULES = ("torch.distributed.run", "torch.distributed.launch")
 _OPTIONS: dict[str, tuple[parse.Parser, str, str]] = {
     "steps": (parse.integer(1), "N", "stop the script after N measured steps (default: let it finish)"),
     "warmup": (
@@ -24,7 +29,8 @@ _OPTIONS: dict[str, tuple[parse.Parser, str, str]] = {
 
 def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
     parser.usage = "stepbench watch [--steps N] [--warmup N] [--out FILE.json] SCRIPT.py [ARG...]"
-    parser.epilog = "Everything after SCRIPT.py is the script's own. So are the output and the exit status."
+    parser.epilog = "Everything after SCRIPT.py is the script's own. So are the output and the exit status. "
+    parser.epilog += "On several GPUs: torchrun --nproc-per-node N -m stepbench watch SCRIPT.py [ARG...]"
     for name, (_, metavar, help) in _OPTIONS.items():
         parser.add_argument(flag(name), metavar=metavar, help=help)
     return [flag(name) for name in _OPTIONS]
@@ -36,8 +42,29 @@ def split_arguments(arguments: Sequence[str]) -> tuple[Sequence[str], Sequence[s
     while place < len(arguments) and arguments[place].startswith("-"):
         if arguments[place] == "--":
             return arguments[:place], arguments[place + 1 :]
+        if _after_torchrun(arguments[place:]) is not None:
+            break
         place += 2 if arguments[place] in map(flag, _OPTIONS) else 1
     return arguments[:place], arguments[place:]
+
+
+def _after_torchrun(command: Sequence[str]) -> Sequence[str] | None:
+    """torchrun's arguments, if the command starts it."""
+    program = Path(command[0]).name
+    if program == "torchrun":
+        return command[1:]
+    words = command[1:] if program.startswith("python") else command
+    return words[2:] if len(words) > 1 and words[0] == "-m" and words[1] in _TORCHRUN_MODULES else None
+
+
+def _refuse_torchrun(arguments: argparse.Namespace) -> None:
+    if (words := _after_torchrun(arguments.passed_on)) is None:
+        return
+    ours = [word for name in _OPTIONS if (raw := getattr(arguments, name)) for word in (flag(name), raw)]
+    script = next((place for place, word in enumerate(words) if word.endswith(".py")), None)
+    before, after = (["OPTIONS"], ["SCRIPT.py"]) if script is None else (words[:script], words[script:])
+    command = shlex.join(["torchrun", *before, "-m", "stepbench", "watch", *ours, *after])
+    raise UsageError(f"torchrun goes first, so that each rank is watched: {command}")
 
 
 def _option(arguments: argparse.Namespace, name: str) -> Any:
@@ -51,26 +78,41 @@ def _option(arguments: argparse.Namespace, name: str) -> Any:
 def execute(arguments: argparse.Namespace) -> int:
     from rich.console import Console
 
+    from stepbench.core.torchrun import Torchrun
     from stepbench.report.labels import printable
     from stepbench.report.watch import print_watch
     from stepbench.study.out_file import OutFile
     from stepbench.study.watch import WatchStudy, require_script
+    from stepbench.study.watch_ranks import watch_rank
 
     steps, warmup, path = (_option(arguments, name) for name in _OPTIONS)
     if not arguments.passed_on:
         raise UsageError("name a training script, as in `stepbench watch train.py --its-own-flag`.")
+    _refuse_torchrun(arguments)
     script, *theirs = arguments.passed_on
     require_script(script)
-    out = OutFile(path, False, lambda text: print(printable(text), file=sys.stderr)) if path else None
+    torchrun = Torchrun.here()
+    leads = not torchrun or torchrun.rank == 0
+    out = (
+        OutFile(path, False, lambda text: print(printable(text), file=sys.stderr)) if path and leads else None
+    )
     if path and path.resolve() == Path(script).resolve():
         raise UsageError(f"--out {path} is the script itself.")
-    results = WatchStudy(script, theirs, steps, warmup).run()
-    try:
-        if out:
-            out.save(results)
-    finally:
-        console = Console(highlight=False)
-        console.print()
-        print_watch(results, console)
-    watch = results.rows[0].watch
-    return watch.exit_status if watch and watch.ending != "stopped" else 0
+
+    def publish(results: "Results") -> None:
+        try:
+            if out:
+                out.save(results)
+        finally:
+            console = Console(highlight=False, stderr=not leads)
+            with console:  # in one write, since ranks share a terminal
+                console.print()
+                print_watch(results, console)
+
+    study = WatchStudy(script, theirs, steps, warmup, torchrun)
+    if torchrun:
+        own = watch_rank(study, torchrun, publish)
+    else:
+        publish(own := study.run())
+    watch = own.rows[0].watch
+    return (watch.exit_status or 0) if watch and watch.ending != "stopped" else 0

@@ -15,6 +15,7 @@ class Orders(NamedTuple):
     steps: int | None
     warmup: int | None
     python_path: str | None  # the user's own PYTHONPATH
+    is_rank: bool  # of a torchrun
 
 
 class StepReport(NamedTuple):

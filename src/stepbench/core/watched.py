@@ -19,13 +19,22 @@ class Growth(Record):
     last_bytes: int
 
 
+class Straggler(Record):
+    """A rank that the others wait for."""
+
+    late_ms: float
+    """The mean time a step by which it is later than a typical rank."""
+    phase: str
+    """Where it loses the most."""
+
+
 class Watch(Record):
     """Means and shares are over all measured steps, where the row's samples may be a part of them."""
 
-    exit_status: int
-    """The script's own; 128 + n after signal n."""
-    ending: Literal["finished", "stopped", "failed", "killed"]
-    """`stopped` is by --steps, and `killed` by a signal."""
+    exit_status: int | None
+    """The script's own; 128 + n after signal n. Null while it is `running`."""
+    ending: Literal["finished", "stopped", "failed", "killed", "running"]
+    """`stopped` is by --steps, and `killed` by a signal. A rank may still be `running` at the report."""
     exception: str | None = None
     """The one that the script did not catch."""
     steps: int = 0
@@ -52,3 +61,4 @@ class Watch(Record):
     """The GPU's peak, where evaluation took it above the row's."""
     gpu_growth: Growth | None = None
     host_growth: Growth | None = None
+    straggler: Straggler | None = None

@@ -16,23 +16,37 @@ import psutil
 from stepbench.core.watch_protocol import ORDERS, Orders
 
 _STARTUP = Path(__file__).absolute().parents[1] / "watcher" / "startup"
-_RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
+RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_S = 0.04  # reading in batches, the script's writes wake nobody
 _WITNESS_S = 0.25
 GRACE_S = 30  # for the script's own clean-up after --steps
 
 
 class Script:
-    def __init__(self, command: Sequence[str], steps: int | None, warmup: int | None) -> None:
-        self._command, self._steps, self._warmup = command, steps, warmup
+    def __init__(self, command: Sequence[str], steps: int | None, warmup: int | None, is_rank: bool) -> None:
+        self._command, self._steps, self._warmup, self._is_rank = command, steps, warmup, is_rank
         self._signals: list[int] = []
         self._helpers: set[psutil.Process] = set()  # the script's own subprocesses, as far as they are known
         self._unread = b""
         self._deadline = float("inf")
         self._ended_by_itself = False
         self.overstayed = False
+        self.told_to_end: float | None = None  # when
 
-    def run(self, hear: Callable[[str, Any], None]) -> int:
+    def catch_signals(self) -> dict[signal.Signals, Any]:
+        """Returns the handlers that it replaced."""
+        return {
+            number: signal.signal(number, self._caught)
+            for number in RELAYED
+            if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
+        }
+
+    def _caught(self, number: int, _: object) -> None:
+        self._signals.append(number)
+        if self.told_to_end is None and number not in (signal.SIGUSR1, signal.SIGUSR2):
+            self.told_to_end = time.monotonic()
+
+    def run(self, hear: Callable[[str, Any], None], meanwhile: Callable[[], None]) -> int:
         """Returns the exit status, or minus the signal."""
         with self._catching_signals(), contextlib.closing(_Witness()) as witness:
             reader, child = self._start()
@@ -41,6 +55,7 @@ class Script:
                     time.sleep(_POLL_S)
                     self._read(reader, hear)
                     self._relay(child, witness)
+                    meanwhile()
                     if time.monotonic() > self._deadline:
                         self.overstayed = True
                         break
@@ -55,7 +70,7 @@ class Script:
         os.set_blocking(reader, False)
         theirs = os.environ.get("PYTHONPATH")
         environment = os.environ | {
-            ORDERS: json.dumps(Orders(writer, self._steps, self._warmup, theirs)),
+            ORDERS: json.dumps(Orders(writer, self._steps, self._warmup, theirs, self._is_rank)),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(_STARTUP), theirs])),
         }
         os.set_inheritable(writer, True)
@@ -114,11 +129,7 @@ class Script:
 
     @contextlib.contextmanager
     def _catching_signals(self) -> Iterator[None]:
-        before = {
-            number: signal.signal(number, lambda caught, _: self._signals.append(caught))
-            for number in _RELAYED
-            if signal.getsignal(number) != signal.SIG_IGN  # as under nohup
-        }
+        before = self.catch_signals()
         try:
             yield
         finally:

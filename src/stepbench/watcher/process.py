@@ -41,7 +41,8 @@ class _Process:
             from stepbench.watcher.hooks import install
             from stepbench.watcher.session import Session
 
-            self._session = Session(self._channel.send, self._orders.steps, self._orders.warmup)
+            orders = self._orders
+            self._session = Session(self._channel.send, orders.steps, orders.warmup, orders.is_rank)
             install(self._session)
         except Exception as error:  # it must not look like a failure of the script's own import
             self._channel.send("warning", f"stepbench could not attach to torch: {summary(error)}")

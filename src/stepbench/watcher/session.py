@@ -37,10 +37,14 @@ class CompiledFunction:
 
 
 class Session:
-    def __init__(self, send: Callable[[Topic, Any], None], steps: int | None, warmup: int | None) -> None:
+    def __init__(
+        self, send: Callable[[Topic, Any], None], steps: int | None, warmup: int | None, is_rank: bool = False
+    ) -> None:
         self._send, self._most_steps = send, steps
         self._clock, gauges = Clock(), Gauges()
-        self._steps = Steps(lambda step: send("step", step), lambda: gauges.read(self._clock.gpu), warmup)
+        self._steps = Steps(
+            lambda step: send("step", step), lambda: gauges.read(self._clock.gpu), warmup, is_rank
+        )
         self._timeline = Timeline(self._clock, self._steps, steps)
         self._thread = threading.get_ident()
         self._place: _Place = "script"
@@ -49,6 +53,10 @@ class Session:
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # by iterator
         self._made: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._first_optimizers: list[torch.optim.Optimizer] = []
+        # The outermost modules of a rank's first step, which show how it is parallel.
+        self._models: weakref.WeakValueDictionary[int, torch.nn.Module] | None = (
+            weakref.WeakValueDictionary() if is_rank else None
+        )
         self._seen: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._applied = self._updated_in_backward = self._described = self._stopped = False
@@ -87,6 +95,8 @@ class Session:
                 return self._enter_call(None)
             if weight.is_cuda and self._clock.gpu is None and not self._follow(weight.device):
                 return None
+        if self._models is not None:
+            self._models[id(module)] = module
         self._timeline.call(id(module), grad, training)
         return self._enter_call(self._timeline.running)
 
@@ -263,7 +273,7 @@ class Session:
             self._timeline.running.kind = "unwatched"
             self._describe()
             self._timeline.begin(self._resumed())
-        if self._steps.measured == self._most_steps:
+        if self._steps.counted == self._most_steps:
             self.finish()
             self._stopped = True
             self._send("processes", stopping.descendants())
@@ -274,9 +284,10 @@ class Session:
         from stepbench.watcher.describe import describe  # slow, and of no use to a script that only imports
 
         optimizers, self._first_optimizers = self._first_optimizers or list(self._made), []
+        models, self._models = list((self._models or {}).values()), None
         self._described = True
         try:
-            self._send("described", describe(optimizers, self._clock.gpu, self._steps.accumulation))
+            self._send("described", describe(optimizers, models, self._clock.gpu, self._steps.accumulation))
         except Exception as error:  # the times are of use without it
             self._warn(f"the machine and the optimizer could not be described: {summary(error, 200)}")
 

@@ -32,6 +32,7 @@ class Steps:
         report: Callable[[StepReport], object],
         read_memory: Callable[[], tuple[Any, ...]],
         warmup: int | None,
+        is_rank: bool,
     ) -> None:
         self._report, self._read_memory = report, read_memory
         self._warmup_left = DEFAULT_WARMUP if warmup is None else warmup
@@ -42,7 +43,10 @@ class Steps:
         self._expected: set[weakref.ref[Any]] = set()
         self._unknown: deque[tuple[Segment, _Stretch]] = deque()
         self._ended: deque[tuple[StepKind, list[_Stretch], tuple[Any, ...]]] = deque()
-        self.count = self.measured = 0
+        # One rank may compile where another does not, and all must stop at the same step.
+        self._counting = ("measured", "compiling") if is_rank else ("measured",)
+        self.count = 0
+        self.counted = 0  # towards --steps
         self.accumulation: int | None = None  # in the latest step, if it had one update
 
     @property
@@ -70,7 +74,7 @@ class Steps:
         updater = weakref.ref(optimizer)
         if updater in self._updated:
             self._end_step()
-            if self.measured == most:
+            if self.counted == most:
                 return
         self._updates.append(stretch)
         self._updated.add(updater)
@@ -89,7 +93,7 @@ class Steps:
         elif self._leave_out_compiling and any(update.compiled for update in updates):
             kind = "compiling"
         self.count += 1
-        self.measured += kind == "measured"
+        self.counted += kind in self._counting
         passes = [update.accumulated for update in updates if update.accumulated]
         self.accumulation = passes[0] if len(passes) == 1 else None
         self._ended.append((kind, updates, self._read_memory()))

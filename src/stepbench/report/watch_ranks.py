@@ -1,0 +1,173 @@
+"""The ranks of a watched script in a terminal."""
+
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+
+from rich.console import Console
+
+from stepbench.core.numbers import figure, size
+from stepbench.core.results import Results, Row
+from stepbench.core.watch_protocol import STEP_PHASES
+from stepbench.core.watched import Growth, Watch
+from stepbench.report import watch_words as words
+from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
+from stepbench.study.watch_stragglers import FEWEST_STEPS, comparable
+
+_MOST_LINES = 16
+_WORSE = ("steady", "unclear", "growing")
+_LOST_PEER = re.compile(r"gloo|NCCL|Dist\w*Error")  # what a collective raises when another rank has died
+
+
+def print_ranks(results: Results, console: Console) -> None:
+    rows = results.rows
+    measured = [row for row in rows if row.status == "ok"]
+    world_size = rows[0].variant["world_size"]
+    parallel = next((f" with {way.upper()}" for row in rows if (way := row.variant.get("parallel"))), "")
+    count = f"{world_size} rank{'s' * (world_size > 1)}{parallel}"
+    if len(rows) < world_size:
+        count = f"rank {_rank(rows[0])} of {count}"
+    print_trimmed(console, plain(words.title(rows[0]), "bold"))
+    print_trimmed(console, plain(", ".join(filter(None, [count, words.machine(results)]))))
+    if not measured:
+        print_notes(console, list(_warnings(rows)))
+        console.print()
+        print_trimmed(console, plain(" ".join([*_failures(rows), "Nothing was measured."]), "bold"))
+        return
+    slowest = max(measured, key=lambda row: _watch(row).mean_step_ms or 0)
+    stragglers = sorted(measured, key=_late_ms, reverse=True)[: sum(_late_ms(row) > 0 for row in measured)]
+    shown = _shown(measured, [slowest, max(measured, key=_peak), *stragglers])
+    console.print()
+    print_table(console, _columns(measured), [shown])
+    focus = stragglers[0] if stragglers else slowest
+    print_notes(console, [*_notes(measured, shown, focus), *_warnings(rows)])
+    console.print()
+    sentences = [*_failures(rows), *_conclusion(measured, slowest, stragglers)]
+    print_trimmed(console, plain(" ".join(sentences), "bold"))
+
+
+def _rank(row: Row) -> int:
+    return int(row.observed["rank"])
+
+
+def _watch(row: Row) -> Watch:
+    assert row.watch
+    return row.watch
+
+
+def _late_ms(row: Row) -> float:
+    return straggler.late_ms if (straggler := _watch(row).straggler) else 0.0
+
+
+def _peak(row: Row) -> int:
+    return row.memory.peak_bytes or row.memory.process_bytes or 0
+
+
+def _shown(rows: Sequence[Row], notable: Sequence[Row]) -> list[Row]:
+    by_rank = {_rank(row): row for row in (*notable, *rows)}
+    return sorted(list(by_rank.values())[:_MOST_LINES], key=_rank)
+
+
+def _columns(rows: Sequence[Row]) -> list[Column[Row]]:
+    several_hosts = len({row.observed.get("host") for row in rows}) > 1
+
+    def mean(phase: str) -> Column[Row]:
+        return Column(phase, lambda row: "" if (ms := _watch(row).mean_ms[phase]) is None else figure(ms))
+
+    return [
+        Column("rank", lambda row: str(_rank(row))),
+        Column("host", lambda row: row.observed["host"].partition(".")[0] if several_hosts else "", "left"),
+        Column("step ms", lambda row: figure(_watch(row).mean_step_ms or 0)),
+        *map(mean, STEP_PHASES),
+        Column("peak", lambda row: size(_peak(row))),
+    ]
+
+
+def _notes(rows: Sequence[Row], shown: Sequence[Row], focus: Row) -> Iterator[tuple[str, str]]:
+    memory = "of tensors" if focus.memory.peak_bytes else "resident memory"
+    some = f" It shows {len(shown)} of {len(rows):,} ranks; --out saves all." * (len(shown) < len(rows))
+    yield "table", f"mean times, with the waits for other ranks, and the peak {memory}.{some}"
+    for text in _grouped((row, words.steps(row, _watch(row))) for row in rows):
+        yield "steps", text
+    for name, text in words.phase_notes(_watch(focus)):
+        yield name, f"{_ranks([focus])}: {text}"
+    if evaluating := [row for row in rows if _watch(row).evaluation_ms]:
+        longest = words.span(max(_watch(row).evaluation_ms or 0 for row in evaluating))
+        waits = " The other ranks' steps include any wait for it." * (len(evaluating) < len(rows))
+        yield "evaluation", f"{_ranks(evaluating)}: up to {longest}, which is part of no step.{waits}"
+    yield from _growth("GPU memory", [(row, own) for row in rows if (own := _watch(row).gpu_growth)])
+    yield from _growth("host memory", [(row, own) for row in rows if (own := _watch(row).host_growth)])
+
+
+def _growth(name: str, growths: Sequence[tuple[Row, Growth]]) -> Iterator[tuple[str, str]]:
+    """The worst rank's."""
+    if growths:
+        row, worst = max(
+            growths, key=lambda pair: (_WORSE.index(pair[1].verdict), pair[1].bytes_per_step or 0)
+        )
+        others = [other for other, own in growths if own.verdict == "growing" and other is not row]
+        also = f" It also grows on {_ranks(others)}." if others else ""
+        if worst.verdict == "steady":
+            yield name, f"no growth seen on {_ranks([row for row, _ in growths])}."
+        else:
+            where = f"{_ranks([row])}: " * (worst.bytes_per_step is not None)
+            yield name, f"{where}{words.growth_text(worst)}{also}"
+
+
+def _warnings(rows: Sequence[Row]) -> Iterator[tuple[str, str]]:
+    said = [(row, text) for row in rows for text in (*row.warnings, row.reason) if text]
+    return (("warning", text) for text in _grouped(said, always_name=True))
+
+
+def _grouped(said: Iterable[tuple[Row, str]], always_name: bool = False) -> list[str]:
+    rows: defaultdict[str, list[Row]] = defaultdict(list)
+    for row, text in said:
+        rows[text].append(row)
+    return [f"{_ranks(own)}: {text}" if always_name or len(rows) > 1 else text for text, own in rows.items()]
+
+
+def _ranks(rows: Sequence[Row]) -> str:
+    """Such as `ranks 0, 2–5`."""
+    runs: list[list[int]] = []
+    for rank in sorted(map(_rank, rows)):
+        if runs and runs[-1][-1] == rank - 1:
+            runs[-1][1:] = [rank]
+        else:
+            runs.append([rank])
+    return f"rank{'s' * (len(rows) > 1)} " + ", ".join("–".join(map(str, run)) for run in runs)
+
+
+def _failures(rows: Sequence[Row]) -> Iterator[str]:
+    """One rank's failure brings the others down: by torchrun's signal, or in their next collective."""
+    signalled = (128 + signal.SIGTERM, 128 + signal.SIGINT)
+    failed = [
+        row
+        for row in rows
+        if row.watch and row.watch.ending in ("failed", "killed") and row.watch.exit_status not in signalled
+    ]
+    missing = [row for row in rows if not row.watch]
+    causes = [row for row in failed if not _LOST_PEER.search(_watch(row).exception or "")]
+    if named := causes or ([] if missing else failed):
+        yield f"The script failed on {_ranks(named)}."
+    if missing:
+        yield f"No figures came from {_ranks(missing)}."
+
+
+def _conclusion(rows: Sequence[Row], slowest: Row, stragglers: Sequence[Row]) -> Iterator[str]:
+    step = f"{figure(_watch(slowest).mean_step_ms or 0)} ms on average"
+    yield f"A step takes {step} on {'the slowest rank' if len(rows) > 1 else _ranks(rows)}."
+    focus = stragglers[0] if stragglers else slowest
+    if straggler := _watch(focus).straggler:
+        yield (
+            f"Rank {_rank(focus)} is a straggler: it holds the others up by {figure(straggler.late_ms)} ms a "
+            f"step, mostly through {words.ACTIVITY[straggler.phase]}."
+        )
+        if others := stragglers[1:]:
+            yield f"They also wait for {_ranks(others)}."
+    elif len(comparable(rows)) > 1:
+        yield "The figures show no straggler."
+    elif len(rows) > 1:
+        yield f"It takes {FEWEST_STEPS} measured steps to tell a straggler."
+    yield f"On rank {_rank(focus)}, {words.largest_shares(_watch(focus))}."
+    yield from words.advice(focus, _watch(focus))
