@@ -42,6 +42,8 @@ AXES: dict[str, Axis] = {
         attention.AXIS,
         compile.AXIS,
         compile.FULLGRAPH,
+        parallel.AXIS,
+        parallel.WORLD_SIZE,
         optimizer.AXIS,
         optimizer.ARG,
         optimizer.IMPL,
@@ -51,8 +53,6 @@ AXES: dict[str, Axis] = {
         accumulate.AXIS,
         clip.AXIS,
         loss.AXIS,
-        parallel.AXIS,
-        parallel.WORLD_SIZE,
         overrides.AXIS,
     )
 }

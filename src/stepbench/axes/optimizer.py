@@ -24,6 +24,7 @@ DEFAULT = "adamw"
 _LEARNING_RATE = 1e-5
 IMPLEMENTATIONS = ("loop", "foreach", "fused", "compiled", "apex")
 _IMPL_SWITCHES = ("fused", "foreach")
+_FUSED_FOR_SHARDS = ("adam", "adamw")
 # A planned row's values where the user's function may bring the optimizer.
 UNSET: dict[str, Any] = {"optimizer": None, "optimizer_arg": {}, "optimizer_impl": None}
 
@@ -45,7 +46,12 @@ def _resolve_impl(value: str | None, variant: Variant, context: Context) -> str 
     name = variant["optimizer"]
     if variant["compile"] == "fx":  # the graph has the fused operators in it
         value = None
-    return (value or context.facts.optimizers[name].implementations[0]) if name else None
+    if not name:
+        return None
+    unsharded_only = {"fused"} if variant["parallel"] == "fsdp" and name not in _FUSED_FOR_SHARDS else ()
+    return value or next(
+        one for one in context.facts.optimizers[name].implementations if one not in unsharded_only
+    )
 
 
 def _parse_args(raw: object) -> dict[str, list[Any]]:

@@ -22,23 +22,17 @@ class Answer(BaseModel):
     place: str
 
 
-def first_cause(endings: Sequence[Ending]) -> Outcome | None:
-    return next((blamed(ending) for ending in endings if not ending.lost_a_peer), None)
-
-
-def blamed(ending: Ending) -> Outcome:
-    outcome = ending.outcome
-    if outcome.bad_input:  # the request is at fault, on every rank alike
-        return outcome
-    return outcome.model_copy(update={"reason": f"rank {ending.rank}: {outcome.reason}"})
-
-
-def vanished(endings: Sequence[Ending], answers: Mapping[int, Answer], size: int) -> Outcome:
-    """For ranks that lost a peer, when no peer's end is known. Its whole machine may be gone."""
-    if silent := [rank for rank in range(size) if rank not in answers]:
+def failure(endings: Sequence[Ending], answers: Mapping[int, Answer], size: int) -> Outcome:
+    """The first that does not follow from another."""
+    causes = [ending for ending in endings if not ending.lost_a_peer]
+    outcome = (causes or endings)[0].outcome
+    if not causes and (silent := [rank for rank in range(size) if rank not in answers]):
         reason = f"{_named(silent)} stopped answering, and the others lost their connection."
-        return Outcome(status="crashed", reason=reason, log=endings[0].outcome.log)
-    return blamed(endings[0])
+        return Outcome(status="crashed", reason=reason, log=outcome.log)
+    if outcome.bad_input:  # the request is at fault
+        return outcome
+    alike = sorted({ending.rank for ending in endings if ending.outcome.reason == outcome.reason})
+    return outcome.model_copy(update={"reason": f"{_named(alike)}: {outcome.reason}"})
 
 
 def overdue(

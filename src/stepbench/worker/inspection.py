@@ -86,7 +86,8 @@ def trace_with_memory(
     """Start the row's memory figures. `resident` is for a CPU, which keeps no count of live bytes."""
     if step.device.type != "cuda":
         row.memory = Memory(process_bytes=memory.peak_rss_bytes())
-        trace = trace_step(step, cpu_memory=True, gpu_kernels=False)
+        with step.on_one_thread():
+            trace = trace_step(step, cpu_memory=True, gpu_kernels=False)
         return memory.from_allocations(resident, trace.allocations), trace
 
     allocator = memory.CudaMemory(step.device)

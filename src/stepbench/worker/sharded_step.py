@@ -44,6 +44,10 @@ class ShardedStep(ParallelStep):
     def is_ready(self) -> bool:
         return self.last_loss is not None
 
+    def on_one_thread(self) -> contextlib.AbstractContextManager[None]:
+        # gloo's threads may be the last to let go of a buffer. Without them, FSDP2 makes the same ones.
+        return self.without_communication()
+
     @contextlib.contextmanager
     def without_communication(self) -> Iterator[None]:
         self._communicate_by(_NoAllGather(), _NoReduceScatter())

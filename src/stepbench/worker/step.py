@@ -137,6 +137,10 @@ class Step:
         assert self.last_loss is not None
         return self.team.mean(self.last_loss.item())
 
+    def on_one_thread(self) -> contextlib.AbstractContextManager[None]:
+        """For counting a CPU's allocations, which the profiler sees on its own thread alone."""
+        return contextlib.nullcontext()
+
     def unseen_bytes(self) -> int:
         """What stays allocated between steps where Python cannot find it."""
         return 0

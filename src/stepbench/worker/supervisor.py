@@ -68,8 +68,7 @@ def _watch(store: Store, starter: Any, size: int, deadline: float, timeout: floa
 
 def _cause(store: Store, size: int, deadline: float) -> Outcome:
     store.set(meeting.ROLL_CALL, "")
-    while not (found := blame.first_cause(endings := meeting.endings(store))):
-        if time.monotonic() >= deadline:
-            return blame.vanished(endings, meeting.answers(store, size), size)
+    time.sleep(3 * POLL_S)  # for the other ranks that fail in the same way
+    while all(ending.lost_a_peer for ending in meeting.endings(store)) and time.monotonic() < deadline:
         time.sleep(POLL_S)
-    return found
+    return blame.failure(meeting.endings(store), meeting.answers(store, size), size)
