@@ -1,8 +1,9 @@
-"""`python library_ranks.py FOLDER`: two gloo ranks run every case, and each writes what failed to the folder."""
+"""`python library_ranks.py FOLDER`: two gloo ranks run every case, and write there what failed."""
 
 import contextlib
 import copy
 import datetime
+import functools
 import gc
 import json
 import multiprocessing
@@ -26,9 +27,12 @@ from training import PlainStep, adamw, used
 
 import stepbench
 from stepbench.fast import cuda, inductor
+from stepbench.worker.fast_step import FastStep
+from stepbench.worker.fx_step import FxStep
+from stepbench.worker.team import Team
 
 CASES = {}
-RANKS = range(2)
+CPU, RANKS = torch.device("cpu"), range(2)
 SMALL_BUCKETS = {"bucket_cap_mb": 0.002}
 
 
@@ -205,6 +209,7 @@ def a_step_fn_communicates_once_for_its_micro_batches():
         optimizer.zero_grad()
 
     model = DistributedDataParallel(Net())
+    loss_fn(model, data(0))  # the wrapper now waits for a backward pass
     graph = stepbench.trace_step(model, sgd(model), [data(0), data(1)], step_fn=step_fn)
     for step in (0, 2):
         graph([data(step), data(step + 1)])
@@ -310,6 +315,21 @@ def a_wrapper_or_a_loss_that_communicates_rules_graphs_out():
 
 
 @case
+def the_steps_of_rows_average_over_their_team():
+    team = Team(dist.get_rank(), 2, dist.group.WORLD)
+    for kind in (FxStep, functools.partial(FastStep, mode="cudagraph")):
+        model, expected = Net(), Net()
+        step = kind(model, model, data(0), loss_fn, CPU, "all", sgd(model), accumulate=2, team=team)
+        with simulated_gpu():
+            step.compute_gradients(loss_scale=2.0)
+            sum(loss_fn(expected, batch) for batch in both(1)[0]).backward()
+            torch.testing.assert_close(*([w.grad for w in one.parameters()] for one in (model, expected)))
+            step.clear_gradients()
+            step()
+        assert_same(model, alone(both(1)))
+
+
+@case
 def sparse_gradients_are_averaged():
     def plain_sgd(model):
         return torch.optim.SGD(model.parameters(), lr=0.1)
@@ -335,6 +355,7 @@ def what_cannot_be_honoured_is_refused():
         for model, why in (
             (hooked, "fp16_compress_hook"),
             (fully_shard(nn.Linear(4, 4)), "sharded"),
+            (DistributedDataParallel(Net(), static_graph=True), "static_graph"),
             (nn.Sequential(wrapped(Net())), "averages its gradients itself"),
         ):
             with pytest.raises(stepbench.UnsupportedError, match=why):

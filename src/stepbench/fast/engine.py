@@ -17,6 +17,7 @@ from stepbench.fast.gradients import EarlyUpdate
 from stepbench.fast.graphs import MOST_GRAPHS, Graphs
 from stepbench.fast.passes import Outcome, Passes
 from stepbench.fast.places import Derived
+from stepbench.fast.replicas import Replicas
 from stepbench.fast.snapshot import Snapshot, put_back
 from stepbench.fast.state import State
 from stepbench.fast.survey import Survey
@@ -25,6 +26,12 @@ from stepbench.fast.update import Sums
 from stepbench.meters.clock import Mark
 from stepbench.workloads.structure import transformers_models
 from stepbench.workloads.trees import map_tensors, tensors_in
+
+# The wrapper keeps autograd's accumulators alive, and they run on the stream on which they were made.
+_TIED_TO_A_STREAM = (
+    "DistributedDataParallel ties the backward pass to a stream that cannot be captured. "
+    "Pass a model that is not wrapped, and `process_group`"
+)
 
 
 class Engine:
@@ -37,10 +44,11 @@ class Engine:
         sums: Sums | None,
         device: torch.device,
         techniques: Techniques,
+        replicas: Replicas | None,
     ) -> None:
         self._model, self._loss_fn, self._optimizer = model, loss_fn, optimizer
         self._max_grad_norm, self._sums = max_grad_norm, sums
-        self._device, self._techniques = device, techniques
+        self._device, self._techniques, self._replicas = device, techniques, replicas
         self.gpu = cuda.open_gpu(device)
         self._leave_out_for_machine()
         self.passes = Passes(model, loss_fn, self.weights, device, techniques)
@@ -62,6 +70,8 @@ class Engine:
                 self._techniques.leave_out(name, "it needs Triton")
         elif not self.gpu.is_hopper:
             self._techniques.leave_out("fuse", "its kernel is made for the H100's generation")
+        if self._replicas and self._replicas.wrapper:
+            self._techniques.leave_out("graph", _TIED_TO_A_STREAM)
         if "graph" not in self._techniques:
             self._techniques.leave_out("direct", "it pays only within a graph")
         if not transformers_models(self._model):
@@ -135,7 +145,7 @@ class Engine:
 
     def _respect_hooks(self) -> None:
         weights = self.weights()
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
+        if not self._replicas and torch.distributed.is_available() and torch.distributed.is_initialized():
             names, why = ("graph", "head", "direct"), "gradients may be shared between processes"
         elif any(type(weight) not in (Tensor, nn.Parameter) for weight in weights):
             names, why = ("graph", "head", "direct"), "a weight is a tensor subclass"
@@ -167,6 +177,8 @@ class Engine:
         self._used_again = {weight for weight in self.weights() if survey.uses(weight) > 1}
         if survey.host_draw:
             self._techniques.leave_out("graph", f"{survey.host_draw} uses a random number drawn on the CPU")
+        if survey.collective:  # one rank alone may meet a new shape, and rehearse
+            self._techniques.leave_out("graph", f"{survey.collective} talks to other ranks")
 
     def _note_tensors(self, state: State) -> None:
         """The loss function may use modules that neither the model nor the optimizer holds."""

@@ -9,11 +9,14 @@ from torch import Tensor, nn
 
 from stepbench.axes.optimizer import weights_of
 from stepbench.fast import adam
+from stepbench.fast.averaging import average
 from stepbench.fast.engine import Engine
 from stepbench.fast.gradients import ByWeight
 from stepbench.fast.passes import Outcome
+from stepbench.fast.replicas import Replicas
 from stepbench.fast.techniques import Techniques
 from stepbench.fast.update import Sums, hand_over, update
+from stepbench.fast.wrappers import require_whole
 from stepbench.meters.clock import Mark, no_mark
 
 
@@ -30,21 +33,29 @@ class Loop:
         scaler: torch.amp.GradScaler | None,
         accumulate: int,
         without: Iterable[str],
+        replicas: Replicas | None = None,
     ) -> None:
+        require_whole(model)
+        self.replicas = replicas
         self._optimizer, self._device, self._autocast = optimizer, device, autocast
         self._max_grad_norm, self._accumulate = max_grad_norm, accumulate
         self._scaler = scaler if scaler and scaler.is_enabled() else None
         self.techniques = Techniques(without)
         self._sums = Sums() if accumulate > 1 else None
-        self.engine = Engine(model, loss_fn, optimizer, max_grad_norm, self._sums, device, self.techniques)
+        self.engine = Engine(
+            model, loss_fn, optimizer, max_grad_norm, self._sums, device, self.techniques, replicas
+        )
         if optimizer is None:
             self.techniques.leave_out("update", "the step has no optimizer")
+        elif replicas:
+            self.techniques.leave_out("update", "the ranks average their gradients first, outside any graph")
         elif self._scaler or self._sums:
             why = "a loss scaler" if self._scaler else "accumulation"
             self.techniques.leave_out("update", f"with {why} the optimizer runs itself")
         if max_grad_norm is not None:
             self.techniques.leave_out("fuse", "clipping needs all gradients before any update")
         self._micro_batches = 0
+        self._begun: int | None = None  # one rank may try a micro-batch again, after an error
         self.scale_loss(1.0)
 
     def scale_loss(self, scale: float) -> None:
@@ -53,18 +64,25 @@ class Loop:
     def __call__(self, batch: Any, mark: Mark = no_mark) -> Outcome:
         """Without an optimizer, the outcome of every last micro-batch has the mean gradients."""
         with self._surroundings():
+            if self.replicas:
+                self._begin_with(self.replicas)
             if self._scaler:
                 factor = self.engine.passes.loss_factor
                 factor.copy_(self._scaler.scale(torch.full_like(factor, 1 / self._accumulate)))
             outcome = self.engine.run(batch, mark)
             with torch.no_grad():
-                gradients = self._for_the_optimizer(outcome.gradients)
-                outcome.gradients = {}
+                gradients, outcome.gradients = outcome.gradients, {}
+                if not self.replicas:
+                    self._hand_over_strays(gradients)
                 self._micro_batches += 1
                 last = self._micro_batches % self._accumulate == 0
                 if self._sums:
                     self._sums.add(gradients)
                     gradients = self._sums.take() if last else {}
+                    mark("graph" if outcome.replayed else "backward")
+                if self.replicas and last:
+                    average(gradients, self.replicas)
+                    self._hand_over_strays(gradients)
                     mark("graph" if outcome.replayed else "backward")
             if self._optimizer is None:
                 outcome.gradients = gradients
@@ -73,6 +91,12 @@ class Loop:
                 outcome.updated = True
                 mark("optimizer")
         return outcome
+
+    def _begin_with(self, replicas: Replicas) -> None:
+        replicas.require_supported()
+        if self._begun != self._micro_batches and self._micro_batches % self._accumulate == 0:
+            replicas.begin_step()
+            self._begun = self._micro_batches
 
     @contextlib.contextmanager
     def _surroundings(self) -> Iterator[None]:
@@ -83,11 +107,10 @@ class Loop:
         with torch.autocast(kind, enabled=False), torch.cuda.device(self._device if kind == "cuda" else -1):
             yield
 
-    def _for_the_optimizer(self, gradients: ByWeight) -> ByWeight:
+    def _hand_over_strays(self, gradients: ByWeight) -> None:
         if self._optimizer and gradients:
             stepped = set(weights_of(self._optimizer))
             hand_over({weight: gradients.pop(weight) for weight in list(gradients) if weight not in stepped})
-        return gradients
 
     def update_from(self, gradients: ByWeight) -> None:
         """The update that a replay would make from these gradients."""

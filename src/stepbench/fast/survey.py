@@ -24,6 +24,7 @@ class Survey(TorchDispatchMode):
         self._uniform: list[Tensor] = []
         self.overwritten: dict[Tensor, Tensor] = {}  # with the values from before
         self.host_draw: str | None = None  # where a number drawn on the CPU has an effect
+        self.collective: str | None = None  # where it talks to other ranks
 
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
@@ -33,6 +34,8 @@ class Survey(TorchDispatchMode):
             owner = self._by_address.get(_address(target))
             if owner is not None and owner not in self.overwritten:
                 self.overwritten[owner] = owner.detach().clone()
+        if "c10d" in func.namespace:
+            self.collective = self.collective or caller()
         if not func.is_view:
             self._uses.update(map(_address, tree_leaves((args, kwargs))))
         result = func(*args, **kwargs)

@@ -44,7 +44,7 @@ class Cost:
     sizes: tuple[int, ...] = ()  # of its real results. A recurrent layer's fake workspace is empty
 
 
-_FREE = Cost(0.0)
+_FREE, _UNMEASURED = Cost(0.0), Cost(None)
 
 
 class Costs:
@@ -55,7 +55,7 @@ class Costs:
         self._by_op: dict[Op, Cost] = {}
 
     def of(self, op: Op) -> Cost:
-        return self._by_op.get(_original(op), _FREE)
+        return _UNMEASURED if op.is_collective else self._by_op.get(_original(op), _FREE)
 
     def seconds(self, op: Op) -> float:
         return self.of(op).seconds or 0.0
@@ -87,7 +87,7 @@ def _original(op: Op) -> Op:
 
 def _works(op: Op) -> bool:
     """An assertion is left out too: made-up operands could trip it."""
-    return bool(op.made or op.writes) and op.role not in ("offload", "bookkeeping")
+    return bool(op.made or op.writes) and op.role not in ("offload", "bookkeeping") and not op.is_collective
 
 
 @contextlib.contextmanager
@@ -109,6 +109,8 @@ class _Operands:
         self._inputs = {one.value: one for one in program.inputs}
         kinds = ("parameter", "optimizer_state", "host")
         self._learnt: set[Storage] = {one.value.storage for one in program.inputs if one.kind in kinds}
+        self._averaged = {storage for op in program.ops if op.is_collective for storage in op.written}
+        self._learnt |= self._averaged
         for op in program.ops:
             if not self._learnt.isdisjoint(op.touched):
                 self._learnt.update(op.made, op.written)
@@ -124,6 +126,8 @@ class _Operands:
     def _is_real(self, value: Value) -> bool:
         if value.storage not in self._learnt:
             return True
+        if value.storage in self._averaged:  # computing it would need the other ranks
+            return False
         return not (value.example.is_floating_point() or value.example.is_complex())
 
     def _supply(self, value: Value) -> Any:

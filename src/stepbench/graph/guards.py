@@ -63,6 +63,8 @@ def read(program: Program, question: Op, line: str) -> Guard:
             "reads a value that depends on the weights or the optimizer. "
             "Return the tensor and read it after the step, or choose with torch.where."
         )
+    if any(op.is_collective for op in ops):
+        raise Unknowable("reads a value that depends on the other ranks.")
     if any(op.is_random for op in ops):
         raise Unknowable("reads a random number, as LayerDrop does, so each step may run other operators.")
     return dataclasses.replace(guard, answer=guard.ask())

@@ -16,6 +16,7 @@ from torch.utils import _foreach_utils
 
 from stepbench.fast.patching import replaced
 from stepbench.graph import operators, update
+from stepbench.graph.averaging import Averaging
 from stepbench.graph.guards import is_constant
 from stepbench.graph.recorder import Recorder
 
@@ -24,9 +25,9 @@ _PAST_THE_DISPATCHER = (Tensor.numpy, Tensor.__array__, Tensor.__dlpack__)
 
 
 class Interception(TorchFunctionMode):
-    def __init__(self, recorder: Recorder) -> None:
+    def __init__(self, recorder: Recorder, averaging: Averaging | None) -> None:
         super().__init__()
-        self._recorder = recorder
+        self._recorder, self._averaging = recorder, averaging
         self.backwards = 0
         self.cleared_first = False  # the gradients, before the first backward pass
         self.scalers: dict[torch.amp.GradScaler, dict[int, Any]] = {}  # with their own notes on optimizers
@@ -48,10 +49,14 @@ class Interception(TorchFunctionMode):
             return None if old is new else self._recorder.refuse("replaces `.data`. Use copy_().")
         if func == Tensor.grad.__set__ and args[1] is None:  # type: ignore[union-attr]
             self.cleared_first |= not self.backwards
+        if self._averaging and func == Tensor.grad.__get__:  # type: ignore[union-attr]
+            self._averaging.settle()
         result = func(*args, **(kwargs or {}))
         if func in _BACKWARDS:
             self.backwards += 1
             self._note_gradients()
+            if self._averaging:
+                self._averaging.after_backward()
         return result
 
     def _note_gradients(self) -> None:

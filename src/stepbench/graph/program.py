@@ -75,6 +75,15 @@ class Op:
         return torch.Tag.nondeterministic_seeded in self.func.tags
 
     @property
+    def is_collective(self) -> bool:
+        """It starts one or waits for one, so it must never run but in its place in the step."""
+        return "c10d" in self.func.namespace
+
+    @property
+    def is_wait(self) -> bool:
+        return self.is_collective and self.func._opname == "wait_tensor"
+
+    @property
     def has_unseen_effect(self) -> bool:
         """One that its outputs and writes do not show."""
         return self.func.namespace != "aten" or not (self.outputs or self.writes)

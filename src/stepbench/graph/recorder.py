@@ -125,6 +125,12 @@ class Recorder(TorchDispatchMode):
     def append(self, op: Op) -> None:
         self.program.ops.append(op)
 
+    def record_in_place(self, func: Any, fake: Tensor, *args: Any) -> None:
+        """An operator that writes into its first argument and returns it, whatever its schema says."""
+        with self.aside():
+            value = self.value_of(fake)
+            self.append(make_op(func, (value, *args), written=[value], outputs=(self._note(fake),)))
+
     def answer(self, question: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         with self.aside():
             asked = make_op(question, *self._with_values((args, kwargs)))

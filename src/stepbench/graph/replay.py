@@ -97,6 +97,8 @@ class Replay:
 
 def _host_work(program: Program) -> str | None:
     """A replay runs nothing on the CPU, and has the CPU's numbers baked in."""
+    if any(op.is_collective for op in program.ops):
+        return "the step talks to other ranks, which is kept out of CUDA graphs"
     used = program.used_values()
 
     def is_on_host(value: Any) -> bool:

@@ -14,7 +14,7 @@ from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import UsageError
 from stepbench.core.results import Graph
 from stepbench.fast import batches
-from stepbench.graph import update
+from stepbench.graph import agreement, update
 from stepbench.graph.analysis import analyse
 from stepbench.graph.budget import Budget, make_plan
 from stepbench.graph.codegen import to_module
@@ -65,6 +65,10 @@ class Runner:
                 for guard in self._trace.guards:
                     guard.require_same()
                 self._drop_old_gradients()
+                # After all that one rank alone can refuse, so that it may trace again and still keep step.
+                if replicas := self._subject.replicas:
+                    replicas.require_supported()
+                    agreement.agree(replicas, self._trace.buckets_digest, self._subject.device)
                 given = self._trace.program.inputs
                 inputs = [one.fetch() for one in (*given, *self.plan.program.inputs[len(given) :])]
                 results = self.replay(self.module, inputs, mark)

@@ -29,6 +29,8 @@ def update_early(program: Program) -> Program:
     for phase, grouped in itertools.groupby(program.ops, lambda op: op.phase):
         run = list(grouped)
         if phase == "optimizer" and backward:
+            if any(_kind(op) for op, _ in _earliest(backward, run)):
+                backward = _waiting_early(backward)
             ready = dict(_earliest(backward, run))
             after = _in_buckets(ready, _GPU_LAUNCH if program.device.type == "cuda" else 0)
             del ops[-len(backward) :]
@@ -38,6 +40,23 @@ def update_early(program: Program) -> Program:
         ops += run
         backward = run if phase == "backward" else []
     return program.with_ops(ops)
+
+
+def _waiting_early(backward: list[Op]) -> list[Op]:
+    """A bucket's updates need its all-reduce. That is given until the next bucket is under way."""
+    first = next((at for at, op in enumerate(backward) if op.is_wait), len(backward))
+    waits: list[list[Op]] = []  # each with the operators that take its bucket apart
+    for op in itertools.takewhile(lambda op: op.role == "communicate", backward[first:]):
+        if op.is_wait:
+            waits.append([])
+        waits[-1].append(op)
+    started = [at + 1 for at, op in enumerate(backward[:first]) if op.is_collective]
+    due = {at: wait for at, wait in zip(started[1:], waits, strict=False) if at < first}
+    moved, ops = {op for wait in due.values() for op in wait}, []
+    for position, op in enumerate(backward):
+        ops += [one.changed(slot=before(op)["slot"]) for one in due.get(position, ())]
+        ops += [op] * (op not in moved)
+    return ops
 
 
 def _earliest(backward: list[Op], updating: list[Op]) -> Iterator[tuple[Op, int]]:

@@ -15,11 +15,14 @@ from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import UnsupportedError, UsageError
 from stepbench.fast import batches
 from stepbench.fast.patching import replaced
+from stepbench.fast.replicas import Replicas
 from stepbench.fast.snapshot import Snapshot, host_random_state
 from stepbench.fast.state import State
+from stepbench.fast.wrappers import require_whole
 from stepbench.forecast.owners import OUTSIDE, Owners
 from stepbench.forecast.values import reader
-from stepbench.graph import operators, update
+from stepbench.graph import agreement, operators, update
+from stepbench.graph.averaging import Averaging
 from stepbench.graph.guards import Guard, still_open
 from stepbench.graph.interception import Interception
 from stepbench.graph.program import Op, Program, make_op, without_dead_code
@@ -40,6 +43,7 @@ class Subject:
     optimizer: torch.optim.Optimizer | None
     device: torch.device
     code: object  # the user's function within `step`
+    replicas: Replicas | None = None
 
     def state(self) -> State:
         return State(self.device, model=self.model, step=self.code)
@@ -54,6 +58,7 @@ class Trace:
     scalers: list[torch.amp.GradScaler]
     strays: list[str]  # what would keep a gradient that the optimizer does not use
     clears_first: bool  # the gradients, before its first backward pass
+    buckets_digest: int
 
     def scaler_settings(self) -> list[object]:
         return [getattr(scaler, name) for scaler in self.scalers for name in _SCALER_FIELDS]
@@ -61,6 +66,7 @@ class Trace:
 
 def trace(subject: Subject, batch: Any) -> Trace:
     """The program reads the tensors of this very `batch`, so fill them before each run."""
+    require_whole(subject.model)
     if subject.optimizer:
         update.require_traceable(subject.optimizer)
     state = subject.state()
@@ -68,7 +74,7 @@ def trace(subject: Subject, batch: Any) -> Trace:
         raise UnsupportedError(f"the step cannot be traced: it reads from {state.irreversible}, an iterator.")
     snapshot = Snapshot([], subject.device, state)
     try:
-        found = _trace_once(subject, batch, state)
+        found = _trace_undisturbed(subject, batch, state)
         if changed := state.change():
             _require_no_memory(subject, batch, found, changed)
     except BaseException:
@@ -79,6 +85,20 @@ def trace(subject: Subject, batch: Any) -> Trace:
     for scaler, fields in zip(found.scalers, made, strict=True):  # its tensors are inputs now
         vars(scaler).update(fields)
     return found
+
+
+def _trace_undisturbed(subject: Subject, batch: Any, state: State) -> Trace:
+    """Once more, if DistributedDataParallel has joined in."""
+    wrapper = subject.replicas.wrapper if subject.replicas else None
+    try:
+        found = _trace_once(subject, batch, state)
+        if not (wrapper and wrapper.call_off()):
+            return found
+    except (UnsupportedError, RuntimeError):
+        if not (wrapper and wrapper.call_off()):
+            raise
+    state.restore()
+    return _trace_once(subject, batch, state)
 
 
 def _require_no_memory(subject: Subject, batch: Any, first: Trace, changed: str) -> None:
@@ -114,8 +134,9 @@ def _trace_once(subject: Subject, batch: Any, state: State) -> Trace:
     recorder = Recorder(subject.device, names, owners.current)
     for tensor in (*model.parameters(), *model.buffers()):
         recorder.value_of(tensor)
-    updater = update.Update(optimizer, recorder, names) if optimizer else None
-    interception, drawn = Interception(recorder), host_random_state()
+    averaging = Averaging(subject.replicas, recorder) if subject.replicas else None
+    updater = update.Update(optimizer, recorder, names, averaging) if optimizer else None
+    interception, drawn = Interception(recorder, averaging), host_random_state()
     fake_batch = _declare(batch, recorder)
     try:
         with _surroundings(recorder), owners.watching(), interception.watching():
@@ -157,9 +178,8 @@ def _trace_once(subject: Subject, batch: Any, state: State) -> Trace:
     program = without_dead_code(program)
     program.ops = _with_phases(program.ops)
     guards = still_open(recorder.guards, program)
-    return Trace(
-        program, guards, returned, updater, list(interception.scalers), strays, interception.cleared_first
-    )
+    scalers, sent = list(interception.scalers), agreement.digest(averaging.sent if averaging else [])
+    return Trace(program, guards, returned, updater, scalers, strays, interception.cleared_first, sent)
 
 
 def _declare(batch: Any, recorder: Recorder) -> Any:

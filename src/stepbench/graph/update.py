@@ -16,6 +16,7 @@ from stepbench.core.errors import UnsupportedError
 from stepbench.fast.adam import step_hooks, step_is_replaced
 from stepbench.fast.patching import replaced
 from stepbench.graph import operators
+from stepbench.graph.averaging import Averaging
 from stepbench.graph.layouts import dense_strides, strides
 from stepbench.graph.program import Value, make_op
 from stepbench.graph.recorder import Recorder
@@ -59,10 +60,14 @@ def structure(optimizer: torch.optim.Optimizer, names: set[str]) -> list[object]
 
 class Update:
     def __init__(
-        self, optimizer: torch.optim.Optimizer, recorder: Recorder, names: dict[Tensor, str]
+        self,
+        optimizer: torch.optim.Optimizer,
+        recorder: Recorder,
+        names: dict[Tensor, str],
+        averaging: Averaging | None,
     ) -> None:
         self._optimizer, self._recorder, self._names = optimizer, recorder, names
-        self._device = recorder.program.device
+        self._device, self._averaging = recorder.program.device, averaging
         self._rates = [self._add_rate(number) for number in range(len(optimizer.param_groups))]
         self._numbers: dict[tuple[int, str], Value] = {}
         self._state: dict[tuple[Tensor, str], Value] = {}
@@ -104,6 +109,8 @@ class Update:
             loss = closure() if closure else None
         self.steps += 1
         recorder, optimizer = self._recorder, self._optimizer
+        if self._averaging:
+            self._averaging.before_update(weights_of(optimizer))
         with recorder.aside():
             scaling = {
                 key: recorder.value_of(tensor)

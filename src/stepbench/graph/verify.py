@@ -81,5 +81,5 @@ class _Meaning:
             self._contents[storage] = self._name(result, number)
         for position, storage in zip(op.writes, op.written, strict=True):
             self._contents[storage] = self._name(result, "written", position, self._of(op.inputs[position]))
-        if op.has_unseen_effect:
+        if op.has_unseen_effect and not op.is_wait:  # a wait may move, and shows in what it writes
             self._effects.append(result)

@@ -5,11 +5,14 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 
 from stepbench.axes import AXES
 from stepbench.axes import optimizer as optimizer_axis
 from stepbench.core.errors import UsageError
+from stepbench.fast.replicas import Replicas
+from stepbench.fast.wrappers import Wrapper
 
 
 def checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
@@ -25,6 +28,33 @@ def require_usable(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
     if set(model.parameters()).isdisjoint(optimizer_axis.weights_of(optimizer)):
         raise UsageError("the optimizer holds none of this model's parameters.")
     optimizer_axis.require_plain_step(type(optimizer))
+
+
+def unwrapped(model: nn.Module) -> tuple[nn.Module, Wrapper | None]:
+    model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    if not isinstance(model, nn.parallel.DistributedDataParallel):
+        return model, None
+    wrapper = Wrapper(model)
+    return wrapper.module, wrapper
+
+
+def default_group() -> "dist.ProcessGroup | None":
+    return dist.group.WORLD if dist.is_available() and dist.is_initialized() else None
+
+
+def replicas_of(
+    model: nn.Module, wrapper: Wrapper | None, optimizer: torch.optim.Optimizer, group: object
+) -> Replicas | None:
+    if group == "off" or (group is None and wrapper is None):
+        return None
+    if group is not None and not (dist.is_available() and isinstance(group, dist.ProcessGroup)):
+        raise UsageError(f'process_group must be a group that this rank is in, or "off", not {group!r}.')
+    if wrapper is None:
+        assert isinstance(group, dist.ProcessGroup)
+        return Replicas.of_model(group, model, lambda: optimizer_axis.weights_of(optimizer))
+    if group is not None and group is not wrapper.group:
+        raise UsageError("process_group is not that of the DistributedDataParallel model. Leave it out.")
+    return Replicas.of_wrapper(wrapper)
 
 
 def device_of(model: nn.Module) -> torch.device:

@@ -1,7 +1,8 @@
 """`stepbench.compile_step`: the fastest step for the caller's own model and optimizer."""
 
+import warnings
 from collections.abc import Callable, Collection
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -10,14 +11,17 @@ from stepbench.axes import AXES
 from stepbench.fast.loop import Loop
 from stepbench.inprocess.arguments import (
     checked,
+    default_group,
     default_loss,
     device_of,
     largest_norm,
+    replicas_of,
     require_autocast_type,
     require_keywords,
     require_options,
     require_training_allowed,
     require_usable,
+    unwrapped,
 )
 
 
@@ -46,7 +50,11 @@ class CompiledStep:
 
     def explain(self) -> str:
         """The techniques that the latest call used, and why it left out the others."""
-        return self._loop.techniques.explain(planned=not self._called)
+        text = self._loop.techniques.explain(planned=not self._called)
+        if replicas := self._loop.replicas:
+            ranks = f"{replicas.size} rank{'s' * (replicas.size > 1)}"
+            text += f"\nGradients are averaged over {ranks}, after each update's last backward pass."
+        return text
 
 
 def compile_step(
@@ -59,27 +67,39 @@ def compile_step(
     scaler: torch.amp.GradScaler | None = None,
     accumulate: int = 1,
     without: Collection[str] = (),
+    process_group: "torch.distributed.ProcessGroup | Literal['off'] | None" = None,
 ) -> CompiledStep:
     """Return `step`, where `step(batch)` does forward, backward, clipping and the update, and gives the loss.
 
     `loss_fn(model, batch)` gives a scalar, or a scalar and extra outputs; the default is
     `model(**batch).loss`. With `accumulate=N`, every Nth call updates with the mean gradient. `without`
     names techniques to leave out. The first call compiles.
+
+    Gradients are averaged over the group of a DistributedDataParallel model, or for a plain model over
+    `process_group`. "off" keeps the step to this rank.
     """
-    model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    model, wrapper = unwrapped(model)
     device = device_of(model)
     require_usable(optimizer, model)
     require_autocast_type(autocast)
     require_options(loss_fn, scaler)
+    loss = loss_fn or default_loss
     loop = Loop(
         model,
         optimizer,
-        loss_fn or default_loss,
+        wrapper.around(loss) if wrapper else loss,
         device,
         autocast=autocast,
         max_grad_norm=largest_norm(max_grad_norm),
         scaler=scaler,
         accumulate=checked("accumulate", AXES["accumulate"].parse, accumulate) or 1,
         without=[without] if isinstance(without, str) else without or (),
+        replicas=replicas_of(model, wrapper, optimizer, process_group),
     )
+    if process_group is None and wrapper is None and (world := default_group()) and world.size() > 1:
+        warnings.warn(
+            "the model is no DistributedDataParallel, so each rank trains its own. To average their "
+            'gradients pass process_group=torch.distributed.group.WORLD, or else pass "off".',
+            stacklevel=2,
+        )
     return CompiledStep(loop, takes_keywords=loss_fn is None)

@@ -3,7 +3,7 @@
 import functools
 import warnings
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import Tensor, fx, nn
@@ -18,14 +18,17 @@ from stepbench.graph.runner import Runner
 from stepbench.graph.tracing import Subject
 from stepbench.inprocess.arguments import (
     checked,
+    default_group,
     default_loss,
     device_of,
     largest_norm,
+    replicas_of,
     require_autocast_type,
     require_keywords,
     require_options,
     require_training_allowed,
     require_usable,
+    unwrapped,
 )
 from stepbench.workloads.trees import tensors_in
 
@@ -88,6 +91,7 @@ def trace_step(
     scaler: torch.amp.GradScaler | None = None,
     memory_budget: int | float | str | None = None,
     step_fn: Callable[[Any, Any, Any], Any] | None = None,
+    process_group: "torch.distributed.ProcessGroup | Literal['off'] | None" = None,
 ) -> TracedStep:
     """Return `graph`, where `graph(batch)` takes one whole training step, and gives the loss.
 
@@ -95,31 +99,38 @@ def trace_step(
     `compile_step`. `step_fn(model, optimizer, batch)` is a whole step of the caller's own, in place of the
     four options before `memory_budget`. That is in bytes, or text such as "8GB".
 
+    The graph averages gradients over `process_group`. By default that is a DistributedDataParallel model's
+    own, or else the default group if there is one. "off" keeps the step to this rank.
+
     Raises UnsupportedError for a step that cannot be traced, and BudgetError for a budget that cannot be met.
     """
-    model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    model, wrapper = unwrapped(model)
     device = device_of(model)
     require_usable(optimizer, model)
     require_autocast_type(autocast)
     require_options(loss_fn, scaler)
     require_training_allowed()
     budget = checked("memory_budget", AXES["memory_budget"].parse, memory_budget)
-    step: Callable[[Any], Any]
+    if process_group is None and wrapper is None:
+        process_group = default_group()
+    replicas = replicas_of(model, wrapper, optimizer, process_group)
+    step: Callable[..., Any]
     if step_fn is None:
         if loss_fn is None:
             require_keywords(batch)
         options = (loss_fn or default_loss, autocast, largest_norm(max_grad_norm), scaler)
-        step = functools.partial(_plain_step, model, optimizer, device.type, *options)
+        step = functools.partial(_plain_step, device.type, *options)
     else:
         _require_alone(
             step_fn, loss_fn=loss_fn, autocast=autocast, max_grad_norm=max_grad_norm, scaler=scaler
         )
-        step = functools.partial(step_fn, model, optimizer)
+        step = step_fn
+    step = functools.partial(wrapper.around(step) if wrapper else step, model, optimizer)
 
     def held() -> list[Tensor]:
         return tensors_in([batch, weights_of(optimizer), list(optimizer.state.values())])
 
-    subject = Subject(step, model, optimizer, device, step_fn or loss_fn)
+    subject = Subject(step, model, optimizer, device, step_fn or loss_fn, replicas)
     try:
         runner = Runner(subject, batch, None if budget == "off" else budget, held)
     except BudgetError as error:
@@ -143,13 +154,13 @@ def _require_alone(step_fn: object, **options: object) -> None:
 
 
 def _plain_step(
-    model: nn.Module,
-    optimizer: torch.optim.Optimizer,
     kind: str,
     loss_fn: Callable[[Any, Any], Any],
     autocast: torch.dtype | None,
     max_grad_norm: float | None,
     scaler: torch.amp.GradScaler | None,
+    model: nn.Module,
+    optimizer: torch.optim.Optimizer,
     batch: Any,
 ) -> tuple[Tensor, Any, Tensor | None]:
     """An autocast around the call holds for the forward pass alone."""

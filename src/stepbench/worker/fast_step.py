@@ -7,11 +7,18 @@ from typing import Any
 from stepbench.axes.phases import has_update
 from stepbench.fast.gradients import ByWeight
 from stepbench.fast.loop import Loop
+from stepbench.fast.replicas import Replicas
 from stepbench.fast.techniques import TECHNIQUES
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.worker.step import Step
 
 _OF_MODE = {"step": tuple(TECHNIQUES), "cudagraph": ("graph", "masks")}
+
+
+def replicas_of(step: Step) -> Replicas | None:
+    """A row's ranks have built equal weights."""
+    group = step.team.group
+    return None if group is None else Replicas(group, lambda: step.trainable, step.buffers)
 
 
 @dataclass
@@ -31,6 +38,7 @@ class FastStep(Step):
             scaler=self.scaler if whole else None,
             accumulate=self.accumulate,
             without=[name for name in TECHNIQUES if name not in _OF_MODE[self.mode]],
+            replicas=replicas_of(self),
         )
 
     @functools.cached_property

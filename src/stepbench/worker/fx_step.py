@@ -18,6 +18,7 @@ from stepbench.graph.tracing import Subject
 from stepbench.meters import exact_sums
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.meters.memory import all_live_tensors
+from stepbench.worker.fast_step import replicas_of
 from stepbench.worker.step import Step
 
 
@@ -44,9 +45,8 @@ class FxStep(Step):
         budget: Budget,
         optimizer: torch.optim.Optimizer | None = None,
     ) -> Runner:
-        return Runner(
-            Subject(step, self.model, optimizer, self.device, self.loss_fn), batch, budget, all_live_tensors
-        )
+        subject = Subject(step, self.model, optimizer, self.device, self.loss_fn, replicas_of(self))
+        return Runner(subject, batch, budget, all_live_tensors)
 
     def _plain(self, batch: Any, loss_scale: Any) -> Step:
         plain = copy.copy(self)
