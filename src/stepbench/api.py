@@ -129,6 +129,7 @@ def estimate(
     gpu: str | None = None,
     gpu_memory: int | str | None = None,
     max_batch: bool | None = None,
+    min_gpus: bool | None = None,
     out: str | Path | None = None,
     config: str | Path | None = None,
     timeout: float | None = None,

@@ -20,6 +20,7 @@ Fits = Literal["yes", "no", "marginal"]
 SINGLE_PROCESS = "single-process"
 PHASES = ("forward", "backward", "optimizer")
 KINDS = ("parameters", "gradients", "optimizer_state", "activations", "temporaries")
+GATHERED, BUCKETS = RANK_KINDS = ("gathered", "buckets")  # in an estimate with --parallel
 
 
 class Timing(Record):
@@ -331,6 +332,8 @@ class Row(Record):
     """In an estimate, whether the whole process fits the target GPU."""
     max_batch: int | None = None
     """With --max-batch, the largest batch that is sure to fit; 0 if none is."""
+    min_gpus: int | None = None
+    """With --min-gpus, the fewest ranks that are sure to fit; 0 if no number is."""
     remedies: list[Remedy] | None = None
     """Where an estimate is not sure to fit, the least invasive changes that make it."""
     floor_ms: float | None = None

@@ -44,6 +44,12 @@ class Settings:
         None, parse.memory_size, "SIZE", "the memory that the whole process must fit, such as 40GB or 24GiB"
     )
     max_batch: bool = _setting(False, parse.switch, None, "find the largest batch that fits")
+    min_gpus: bool = _setting(
+        False,
+        parse.switch,
+        None,
+        "find the smallest world size that fits, with fsdp unless --parallel is given",
+    )
     out: Path | None = _setting(None, _path, "FILE.json", "save the results, after every process")
     resume: bool = _setting(False, parse.switch, None, "keep what --out holds and run the rest")
     trace: Path | None = _setting(

@@ -7,7 +7,7 @@ from stepbench.core.settings import SETTINGS
 
 Command = Literal["run", "optim", "estimate", "graph", "profile"]
 
-_TARGET = ("gpu", "gpu_memory", "max_batch")
+_TARGET = ("gpu", "gpu_memory", "max_batch", "min_gpus")
 _NOT_IN_A_GRAPH = ("compile", "fullgraph", "optimizer_impl", "parallel", "world_size")
 _OF_ONE_PROCESS = [
     "device",

@@ -41,6 +41,8 @@ class Request:
 
     def values(self, axis: str) -> list[Any]:
         usual = _OWN_DEFAULTS.get(self.command, {}).get(axis)
+        if axis == "parallel" and self.settings.min_gpus:
+            usual = ["fsdp"]
         return self.axes.get(axis, usual or [AXES[axis].default])
 
 
@@ -88,9 +90,19 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
         raise UsageError("--world-size needs --parallel ddp or --parallel fsdp.")
     if request.settings.resume and request.settings.out is None:
         raise UsageError("--resume needs --out, the file to go on with.")
-    if request.settings.max_batch and not (request.settings.gpu or request.settings.gpu_memory):
-        raise UsageError("--max-batch needs --gpu or --gpu-memory.")
+    _require_one_search(request)
     return request
+
+
+def _require_one_search(request: Request) -> None:
+    settings = request.settings
+    searches = [flag(name) for name in ("max_batch", "min_gpus") if getattr(settings, name)]
+    if searches and not (settings.gpu or settings.gpu_memory):
+        raise UsageError(f"{searches[0]} needs --gpu or --gpu-memory.")
+    if len(searches) > 1:
+        raise UsageError("give --min-gpus first, and then --max-batch with the --world-size that it finds.")
+    if settings.min_gpus and "world_size" in request.axes:
+        raise UsageError("--min-gpus finds the world size, so leave out --world-size.")
 
 
 def _require_one_variant(request: Request) -> None:
