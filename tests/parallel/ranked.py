@@ -68,6 +68,12 @@ def seeded():
     return plain()
 
 
+def too_large(device):
+    if device.type == "cuda":
+        raise torch.OutOfMemoryError
+    return plain()
+
+
 def faulty(fault="none", folder=None):
     """It strikes rank 1 in its third pass. Each rank leaves a file with the addresses that it listens on."""
     model, batch, _ = plain()

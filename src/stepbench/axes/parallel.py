@@ -119,7 +119,7 @@ def _unshared(root: nn.Module, blocks: Sequence[nn.Module]) -> list[nn.Module]:
     """A weight can belong to one unit only, so a block that shares one is left to the root."""
 
     def holders(module: nn.Module) -> collections.Counter[torch.Tensor]:
-        return collections.Counter(w for one in module.modules() for w in one.parameters(recurse=False))
+        return collections.Counter(weight for _, weight in module.named_parameters(remove_duplicate=False))
 
     in_all = holders(root)
     return [

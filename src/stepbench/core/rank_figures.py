@@ -19,7 +19,7 @@ def summarize_ranks(row: Row, rule: Rule) -> None:
         rank.work_ms = rule.timing(work) if (work := [one.work_ms for one in own if one.work_ms]) else None
     if row.ranks[0].work_ms:
         row.communication_ms = rule.added_time([_added(samples) for samples in rounds])
-        suspects = {_straggler(samples) for samples in rounds}
+        suspects = {straggler(samples) for samples in rounds}
         row.straggler = suspects.pop() if len(suspects) == 1 else None
 
 
@@ -30,7 +30,7 @@ def _added(ranks: Sequence[RankSamples]) -> list[float]:
     return [max(passes) - max(work) for passes, work in zip(together, apart, strict=True)]
 
 
-def _straggler(ranks: Sequence[RankSamples]) -> int | None:
+def straggler(ranks: Sequence[RankSamples]) -> int | None:
     """Even its quickest pass is well behind the usual rank's usual one."""
     work = [one.work_ms or [] for one in ranks]
     slowest = max(range(len(work)), key=lambda rank: min(work[rank]))

@@ -1,8 +1,10 @@
-"""What limits the step: the host, the memory's bandwidth, or arithmetic."""
+"""What limits the step: other ranks, the host, the memory's bandwidth, or arithmetic."""
 
+from stepbench.axes.phases import has_backward
 from stepbench.core.numbers import figure
 from stepbench.core.profiled import Diagnosis
 from stepbench.profiling.case import Case
+from stepbench.profiling.kinds import kind_of
 from stepbench.profiling.tally import module_of
 from stepbench.profiling.work import total_ms
 
@@ -15,21 +17,43 @@ _THIN_REUSE = {"kernel": 32, "operator": 4}
 
 def bound(case: Case) -> Diagnosis | None:
     """At most one holds."""
-    if found := _host_bound(case) or _launch_bound(case):
+    if found := _communication_bound(case) or _host_bound(case) or _launch_bound(case):
         return found
     limit = _THIN_REUSE[case.profile.unit]
     thin = case.ms(lambda one: (product := one.product) and product.reuse < limit)
     thin = min(thin, case.of_kinds("matrix product"))  # some lie within attention
     arithmetic = case.of_kinds("matrix product", "attention") - thin
     traffic = case.of_kinds("elementwise", "normalisation", "copy", "optimizer") + thin
-    if case.share(arithmetic) >= _ARITHMETIC:
+    own_ms = case.profile.kernel_ms - case.of_kinds("communication")  # which mostly runs beside the rest
+    if arithmetic >= _ARITHMETIC * own_ms > 0:
         return _compute_bound(case, arithmetic)
-    return _bandwidth_bound(case, traffic, thin) if case.share(traffic) >= _TRAFFIC else None
+    return _bandwidth_bound(case, traffic, thin) if traffic >= _TRAFFIC * own_ms > 0 else None
+
+
+def _communication_bound(case: Case) -> Diagnosis | None:
+    added, variant = case.row.communication_ms, case.row.variant
+    if not added or not added.low or added.median < _IDLE * case.step_ms:
+        return None
+    if variant["parallel"] == "ddp" and has_backward(variant["phases"]):
+        advice, command = (
+            "Accumulation sends the gradients less often.",
+            case.beside("accumulate", 4 * variant["accumulate"]),
+        )
+    else:
+        advice, command = "A larger batch does more for each weight that is sent.", case.beside_larger_batch()
+    return Diagnosis(
+        rule="communication-bound",
+        finding=f"The ranks' work does not hide their communication. {advice}",
+        evidence=f"It adds {figure(added.median)} ms to the {figure(case.step_ms)} ms step.",
+        command=command,
+    )
 
 
 def _host_bound(case: Case) -> Diagnosis | None:
-    on_host, idle = case.traced.on_host, case.profile.idle_share
-    ms = total_ms(on_host)
+    on_host = [one for one in case.traced.on_host if kind_of(one) != "communication"]
+    ms, idle, added = total_ms(on_host), case.profile.idle_share, case.row.communication_ms
+    if added and not case.on_gpu and case.row.variant["parallel"] == "ddp":
+        ms -= added.median  # it waits for gloo under no name
     if ms < _IDLE * max(case.step_ms, case.profile.profiled_step_ms) or (idle is not None and idle < _IDLE):
         return None
     worst = max(on_host, key=lambda one: one.us)

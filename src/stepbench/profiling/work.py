@@ -94,7 +94,9 @@ def typical_step(events: list[Event], on_gpu: bool) -> Traced:
         found = chrome.containing(phases, span.event["ts"])
         return found["name"] if found else None
 
-    steps = []
+    # gloo's own threads work beside the step. What it waits for them shows on its own.
+    beside = {one.event["tid"] for one in spans if one.name.startswith("gloo:")}
+    spans, steps = [one for one in spans if one.event["tid"] not in beside], []
     for step in chrome.ranges(events, chrome.STEP):
         own = [one for one in spans if chrome.containing([step], one.event["ts"])]
         steps.append(_on_gpu(step, own, phase_of, events) if on_gpu else _on_cpu(step, own, phase_of))

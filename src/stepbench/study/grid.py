@@ -73,10 +73,8 @@ def _variants(request: Request, model: Surveyed, facts: Facts) -> Iterator[tuple
             except (UsageError, UnsupportedError) as error:
                 if isinstance(error, UsageError) and not (spec.listed and isinstance(error, NotForThisModel)):
                     raise UsageError(f"{flag(name)}: {error}") from None
-                variant[name], failure = (
-                    asked[name],
-                    Outcome(status="unsupported", reason=f"{flag(name)}: {error}"),
-                )
+                variant[name] = asked[name]
+                failure = failure or Outcome(status="unsupported", reason=f"{flag(name)}: {error}")
         if not _left_out(request, variant, facts):
             yield variant, failure
 

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from stepbench.core.rank_figures import straggler
 from stepbench.core.results import Process, RankSamples
 from stepbench.fast.snapshot import Snapshot
 from stepbench.meters.clock import latency_ms
@@ -26,3 +27,10 @@ def record_communication(step: Step, process: Process) -> None:
     step.last_loss = loss
     snapshot.restore()
     process.ranks = [RankSamples(step_ms=process.step_ms, passes_ms=times[False], work_ms=times[True])]
+
+
+def rank_to_trace(step: Step, process: Process) -> int:
+    """A straggler, since the other ranks' traces would show only that they wait."""
+    if not process.ranks:
+        return 0
+    return straggler(step.team.gather(process.ranks[0])) or 0

@@ -18,6 +18,7 @@ from stepbench.meters.flops import FlopCounter
 from stepbench.meters.nvml import Gpu
 from stepbench.meters.shards import own_part
 from stepbench.meters.trace import Trace, trace_step
+from stepbench.worker.communication import rank_to_trace
 from stepbench.worker.step import Step
 from stepbench.worker.timing import Timed
 from stepbench.workloads.structure import attention_implementation, transformers_models
@@ -55,6 +56,9 @@ def record_trace(row: Row, step: Step, timed: Timed, path: Path | None) -> chrom
         one: name for root, prefix in reversed(list(roots)) for name, one in root.named_modules(prefix=prefix)
     }
     trace = chrome.record(step, step.device, timed.step_ms, names if is_plain else {})
+    if step.team.group:
+        row.observed["traced_rank"] = rank_to_trace(step, timed.process)
+        trace = step.team.take(trace, row.observed["traced_rank"])
     row.trace = chrome.save(trace, path) if path and step.team.rank == 0 else None
     return trace
 

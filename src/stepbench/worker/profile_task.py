@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import statistics
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -52,8 +51,8 @@ def profile_row(job: ProfileJob, team: Team = ALONE) -> Outcome:
         kernels = count_and_measure(row, step, timed, gpu, own_process=True)
         trace = record_trace(row, step, timed, settings.trace)
         traced = typical_step(trace["traceEvents"], on_gpu)
-        step_ms = statistics.median(timed.process.step_ms)
-        profile = row.profile = tally(traced, on_gpu, step_ms, _waits(row, step))
+        step_ms, waits = timed.step_ms, team.take(_waits(row, step), row.observed.get("traced_rank", 0))
+        profile = tally(traced, on_gpu, step_ms, waits)
         if settings.memory_snapshot:
             profile.memory_snapshot = _save_snapshot(row, step, settings.memory_snapshot)
         count_flops(row, step, kernels)
@@ -62,6 +61,7 @@ def profile_row(job: ProfileJob, team: Team = ALONE) -> Outcome:
     if on_gpu:
         row.kernel_launches = sum(not one.is_transfer for one in traced.work)
     row = joint_row(row, team, device)
+    row.profile = profile
     summarize(row, Rule(1, sequential=False), torch.cuda.get_device_name(device) if on_gpu else None)
     profile.diagnoses = diagnose(
         Case(

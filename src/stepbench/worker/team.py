@@ -40,6 +40,13 @@ class Team:
             dist.all_gather_object(values, value, self.side_group)
         return values
 
+    def take(self, value: T, rank: int) -> T:
+        """That rank's, on every rank."""
+        box = [value]
+        if self.side_group is not None:
+            dist.broadcast_object_list(box, rank, self.side_group)
+        return box[0]
+
     def any(self, flag: object) -> bool:
         return any(self.gather(bool(flag)))
 
