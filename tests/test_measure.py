@@ -119,3 +119,14 @@ def test_unusual_state_is_restored_too():
     torch.testing.assert_close(state(), before, rtol=0, atol=0)
     assert loss_fn.weight.grad is None
     torch.testing.assert_close(torch.autograd.grad(pending, model.weight)[0], 2 * model.weight)
+
+
+def test_a_model_that_spans_ranks_is_refused(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        with pytest.raises(stepbench.UnsupportedError, match="spans ranks"):
+            stepbench.measure(model, torch.ones(2), loss_fn=lambda model, x: model(x).sum())
+    finally:
+        torch.distributed.destroy_process_group()

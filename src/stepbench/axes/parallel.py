@@ -37,10 +37,9 @@ def _resolve_size(value: int, variant: Variant, context: Context) -> int:
     room = context.facts.room
     if room is None:
         return value
-    if "world_size" not in context.given:
-        return room.usual
+    value = value if "world_size" in context.given else room.usual
     if value > room.most:
-        raise UnsupportedError(f"{value} ranks are too many: {room.limit}.")
+        raise UnsupportedError(f"there is no room for {value} rank{'s' * (value > 1)}: {room.limit}.")
     return value
 
 
@@ -60,8 +59,7 @@ WORLD_SIZE = Axis(
     parse=parse.integer(1, MOST_RANKS),
     default=1,
     resolve=_resolve_size,
-    # The global batch differs. An update is checked on gradients that do not come from it.
-    preserves=lambda one, other: frozenset({"update"}),
+    preserves=lambda one, other: frozenset(),  # the global batch differs
 )
 
 
@@ -71,6 +69,10 @@ def has_ranks(variant: Variant) -> bool:
 
 def rank_count(variant: Variant) -> int:
     return variant.get("world_size") or 1
+
+
+def backend(device: torch.device) -> str:
+    return "nccl" if device.type == "cuda" else "gloo"
 
 
 def replicate(root: nn.Module, find_unused: bool) -> nn.parallel.DistributedDataParallel:

@@ -11,6 +11,7 @@ from torch import nn
 from stepbench.axes import AXES, row_id
 from stepbench.axes import optimizer as optimizer_axis
 from stepbench.axes.precision import name_in_use
+from stepbench.core.errors import UnsupportedError
 from stepbench.core.results import Row, Variant
 from stepbench.core.settings import SETTINGS
 from stepbench.core.stats import Rule
@@ -23,6 +24,7 @@ from stepbench.inprocess.arguments import (
     require_usable,
 )
 from stepbench.meters.nvml import Gpu
+from stepbench.meters.shards import is_sharded
 from stepbench.worker.inspection import inspect_step
 from stepbench.worker.restore import state_restored
 from stepbench.worker.step import Step
@@ -52,6 +54,7 @@ def measure(
     `stepbench.run` to decide between variants.
     """
     device = device_of(model)
+    _require_one_process(model)
     if optimizer is not None:
         require_usable(optimizer, model)
     if loss_fn is None:
@@ -90,6 +93,16 @@ def measure(
         inspect_step(row, step, timed, gpu, own_process=False)
     summarize(row, Rule(), torch.cuda.get_device_name(device) if device.type == "cuda" else None)
     return row
+
+
+def _require_one_process(model: nn.Module) -> None:
+    """Each rank would choose its own number of steps, and the others would wait for ever."""
+    replicated = any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules())
+    if replicated or any(map(is_sharded, model.parameters())):
+        raise UnsupportedError(
+            "measure times one process, and this model spans ranks. "
+            "Use `stepbench run --parallel`, or `stepbench watch` under torchrun."
+        )
 
 
 def _variant(step: Step) -> Variant:

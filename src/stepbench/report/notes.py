@@ -58,7 +58,9 @@ def _measured(row: Row, labels: Labels) -> Iterator[str]:
         yield f"the trace is in {row.trace}, for ui.perfetto.dev."
     yield from left_out(row)
     for warning in row.warnings:
-        yield f"warning: {warning}"
+        # Another round may have had it on all ranks.
+        if not any(warning.endswith(f", {other}") for other in row.warnings):
+            yield f"warning: {warning}"
 
 
 def left_out(row: Row) -> Iterator[str]:

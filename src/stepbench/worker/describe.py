@@ -5,9 +5,11 @@ import sys
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from stepbench import workloads
 from stepbench.axes import optimizer
+from stepbench.axes.parallel import backend
 from stepbench.core.errors import UnsupportedError, UsageError, unknown
 from stepbench.core.gpus import Target
 from stepbench.core.job import Described, Facts, MachineJob, ModelJob, OptimizerFacts, Room
@@ -42,11 +44,13 @@ def describe_machine(job: MachineJob) -> Facts:
         if key not in accepted:
             raise UsageError(f"--optimizer-arg: {unknown('hyperparameter', key, accepted)}")
     bf16 = gpu is None or gpu.capability >= (8, 0)
-    room = None if job.target else _room(device, job.torchrun)
+    room = None if job.target else room_for_ranks(device, job.torchrun)
     return Facts(device=str(device), bf16=bf16, gpu=gpu, room=room, environment=about, optimizers=optimizers)
 
 
-def _room(device: torch.device, torchrun: Torchrun | None) -> Room:
+def room_for_ranks(device: torch.device, torchrun: Torchrun | None) -> Room:
+    if not (dist.is_available() and dist.is_backend_available(backend(device))):
+        return Room(most=0, limit=f"this build of torch has no {backend(device)}")
     if torchrun:
         size = torchrun.world_size
         return Room(most=size, usual=size, limit=f"torchrun started {size}")

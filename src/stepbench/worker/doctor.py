@@ -7,10 +7,12 @@ import warnings
 import torch
 
 from stepbench.axes import apex, attention
+from stepbench.axes.parallel import backend
 from stepbench.core.gpus import peak_tflops
 from stepbench.core.job import Finding
 from stepbench.meters.cpu_load import usable_cores
 from stepbench.meters.nvml import Gpu
+from stepbench.worker.describe import room_for_ranks
 from stepbench.worker.machine import choose_device, cpu_name, installed
 
 _PACKAGES = {
@@ -34,6 +36,9 @@ def examine() -> list[Finding]:
         Finding(name="SDPA kernels", ok=bool(kernels), detail=f"{', '.join(kernels)} on {device}")
     )
     findings.append(_compiler(device))
+    room = room_for_ranks(device, None)
+    ranks = f"{backend(device)}, up to --world-size {room.most}" if room.most else room.limit
+    findings.append(Finding(name="--parallel", ok=bool(room.most), detail=ranks))
     obstacle = apex.obstacle("adamw", device)
     findings.append(Finding(name="Apex", ok=not obstacle, detail=obstacle or "FusedAdam and FusedSGD"))
     return findings

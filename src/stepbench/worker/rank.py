@@ -16,7 +16,7 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import PrefixStore
 
-from stepbench.axes.parallel import rank_count
+from stepbench.axes.parallel import backend, rank_count
 from stepbench.core.errors import UnsupportedError
 from stepbench.core.files import write_atomically
 from stepbench.core.job import Outcome, ProfileJob, StepJob
@@ -43,11 +43,14 @@ def be_rank(job: StepJob, venue: Venue, folder: Path) -> NoReturn:
     threading.Thread(target=_answer_roll_calls, args=(venue, rank, groups, patience), daemon=True).start()
     try:
         job = _on_own_device(job)
-        on_cpu = job.settings.device == "cpu"
         own_store = PrefixStore("group", store)
         size = rank_count(job.variant)
         dist.init_process_group(
-            "gloo" if on_cpu else "nccl", store=own_store, rank=rank, world_size=size, timeout=patience
+            backend(torch.device(job.settings.device)),
+            store=own_store,
+            rank=rank,
+            world_size=size,
+            timeout=patience,
         )
         team = Team.of_all_ranks(patience)
         groups += team.group, team.side_group

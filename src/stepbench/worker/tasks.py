@@ -25,7 +25,6 @@ from stepbench.core.job import (
     ProfileJob,
 )
 from stepbench.core.protocol import JOB_FILE, OUTCOME_FILE
-from stepbench.worker.announcements import announce, listen
 from stepbench.worker.describe import describe_machine, describe_model
 from stepbench.worker.doctor import examine
 from stepbench.worker.estimate_task import estimate_row
@@ -63,10 +62,10 @@ def _outcomes(job: Job, folder: Path) -> Iterator[Outcome]:
         yield Outcome(row=estimate_row(job))
     elif isinstance(job, GraphJob):
         yield graph_row(job)
-    elif isinstance(job, AnnounceJob):
-        yield Outcome(announcement=announce(job))
-    elif isinstance(job, ListenJob):
-        yield Outcome(announcement=listen(job))
+    elif isinstance(job, AnnounceJob | ListenJob):
+        from stepbench.worker.announcements import announce, listen  # not every build of torch has a store
+
+        yield Outcome(announcement=announce(job) if isinstance(job, AnnounceJob) else listen(job))
     elif has_ranks(job.variant):
         from stepbench.worker.supervisor import supervise  # slow to import
 
