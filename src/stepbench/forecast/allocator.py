@@ -2,6 +2,8 @@
 
 import bisect
 import math
+from collections import defaultdict
+from collections.abc import Hashable
 from typing import Generic, TypeVar
 
 _Key = TypeVar("_Key")
@@ -64,16 +66,18 @@ class Allocator(Generic[_Key]):
     def __init__(self, limit: float = math.inf) -> None:
         self.allocated = self.reserved = 0
         self._limit = limit
-        self._small, self._large = _Pool(), _Pool()
+        self._pools: defaultdict[tuple[Hashable, bool], _Pool] = defaultdict(_Pool)
         self._held: dict[_Key, tuple[_Pool, int, int]] = {}
         self._lowest_address = 0
 
-    def take(self, key: _Key, wanted: int) -> None:
+    def take(self, key: _Key, wanted: int, stream: Hashable = None) -> None:
+        """What one stream has freed, no other can use."""
         size = round_up(wanted, _GRAIN)
-        pool = self._small if size <= _LARGEST_SMALL else self._large
+        small = size <= _LARGEST_SMALL
+        pool = self._pools[stream, small]
         address, found = pool.best_fit(size) or self._new_segment(pool, size)
         # A rest that is too small to split off counts as allocated.
-        if found - size > (0 if pool is self._small else _LARGEST_SMALL):
+        if found - size > (0 if small else _LARGEST_SMALL):
             pool.add(address + size, found - size)
             found = size
         self._held[key] = pool, address, found
@@ -91,10 +95,10 @@ class Allocator(Generic[_Key]):
         return {key: self.size_of(key) for key in self._held}
 
     def empty_cache(self) -> None:
-        self.reserved -= self._small.release_unused() + self._large.release_unused()
+        self.reserved -= sum(pool.release_unused() for pool in self._pools.values())
 
     def _new_segment(self, pool: _Pool, wanted: int) -> tuple[int, int]:
-        if pool is self._small:
+        if wanted <= _LARGEST_SMALL:
             size = _SMALL_SEGMENT
         else:
             size = _SHARED_SEGMENT if wanted < _LARGEST_SHARING else round_up(wanted, _SEGMENT_GRAIN)

@@ -22,28 +22,29 @@ class Recording(NamedTuple):
     steady_step: list[Event]
 
 
-def account(recording: Recording, target: Target) -> tuple[Memory, Fits | None]:
+def account(recording: Recording, target: Target, beside: int) -> tuple[Memory, Fits | None]:
+    """`beside` is what the process may hold outside the allocator."""
     memory = _at_peak(recording)
     reserved = _reserved(recording, math.inf)
     fits: Fits | None = None
     if target.memory_bytes is not None:
         least_context = CONTEXT_BYTES * (3 if target.capability >= (9, 0) else 1) // 4  # small GPUs need less
         least = (memory.peak_bytes or 0) + least_context
-        fits, reserved = _fit(recording, least, reserved, target.memory_bytes)
-    memory.reserved_bytes, memory.process_bytes = reserved, reserved + CONTEXT_BYTES
+        fits, reserved = _fit(recording, least, reserved, target.memory_bytes, beside)
+    memory.reserved_bytes, memory.process_bytes = reserved, reserved + beside
     return memory, fits
 
 
-def _fit(recording: Recording, least: int, reserved: int, capacity: int) -> tuple[Fits, int]:
+def _fit(recording: Recording, least: int, reserved: int, capacity: int, beside: int) -> tuple[Fits, int]:
     """The verdict, and what the allocator holds on that GPU: short of room, it gives back its cache."""
-    if reserved + CONTEXT_BYTES <= _SURE_SHARE * capacity:
+    if reserved + beside <= _SURE_SHARE * capacity:
         return "yes", reserved
     if least > capacity:
         return "no", reserved
     with contextlib.suppress(OutOfMemory):
-        return "yes", _reserved(recording, _SURE_SHARE * capacity - CONTEXT_BYTES)
+        return "yes", _reserved(recording, _SURE_SHARE * capacity - beside)
     with contextlib.suppress(OutOfMemory):
-        return "marginal", _reserved(recording, capacity - CONTEXT_BYTES)
+        return "marginal", _reserved(recording, capacity - beside)
     return "marginal", reserved
 
 
@@ -54,7 +55,7 @@ def _play(allocator: Allocator[Block], events: Sequence[Event]) -> int:
         if isinstance(event, str):
             continue
         if event.taken:
-            allocator.take(event.block, event.block.size)
+            allocator.take(event.block, event.block.size, event.block.stream)
             most = max(most, allocator.reserved)
         else:
             allocator.free(event.block)
@@ -105,7 +106,8 @@ def _at_peak(recording: Recording) -> Memory:
 def _by_kind(sizes: dict[Block, int]) -> dict[str, int]:
     totals = dict.fromkeys(KINDS, 0)
     for block, size in sizes.items():
-        totals[block.kind] += size
+        if size:
+            totals[block.kind] = totals.get(block.kind, 0) + size
     return totals
 
 

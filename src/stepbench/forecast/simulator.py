@@ -1,18 +1,20 @@
 """Runs each operator on phantoms, or for real where that is cheap, and records the memory that it takes."""
 
+import contextlib
 import functools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from stepbench.core.errors import UnsupportedError
-from stepbench.forecast import shapes, values
+from stepbench.forecast import collectives, shapes, values
 from stepbench.forecast.phantoms import Plan, Planner, tensors_of
 from stepbench.forecast.scratch import PRODUCTS, cublas_workspace, scratch
 from stepbench.forecast.tape import Block, Tape
 from stepbench.forecast.values import Values
+from stepbench.meters.shards import is_sharded
 
 aten = torch.ops.aten
 # Under any dispatch mode, autograd calls these where it would work in place.
@@ -46,6 +48,11 @@ def _traits(func: Any) -> _Traits:
     )
 
 
+def _is_distributed(kind: type) -> bool:
+    """A DTensor or a collective's pending result."""
+    return kind.__module__.startswith("torch.distributed.")
+
+
 class _Tag:
     """Lives on a storage, and so ends with it."""
 
@@ -74,6 +81,7 @@ class Simulator(TorchDispatchMode):
         self._workspace_bytes = cublas_workspace(capability)
         self._workspaces: dict[bool, Block] = {}
         self._real_bytes = 0
+        self._kind = "temporaries"
         self._in_place: tuple[Block, _Tag] | None = None
 
     def on_gpu(self, tensor: torch.Tensor) -> bool:
@@ -82,9 +90,40 @@ class Simulator(TorchDispatchMode):
     def block_of(self, tensor: torch.Tensor) -> Block | None:
         return self._tag(tensor).block
 
+    def is_workspace(self, block: Block) -> bool:
+        return block in self._workspaces.values()
+
     def hide_values(self, tensors: Iterable[torch.Tensor]) -> None:
         for tensor in tensors:
             self._tag(tensor).values = Values.UNKNOWN
+
+    @contextlib.contextmanager
+    def keeping_values(self, tensors: Iterable[torch.Tensor]) -> Iterator[None]:
+        """For writes that change nothing."""
+        before = [(tag, tag.values) for tag in map(self._tag, tensors)]
+        yield
+        for tag, known in before:
+            tag.values = known
+
+    @contextlib.contextmanager
+    def taking(self, kind: str) -> Iterator[None]:
+        before, self._kind = self._kind, kind
+        try:
+            yield
+        finally:
+            self._kind = before
+
+    def resize(self, storage: Any, size: int) -> None:
+        """On the tape alone: a phantom has no memory to give back."""
+        tag: _Tag | None = getattr(storage, "stepbench", None)
+        if tag and tag.on_gpu:
+            old, tag.block = tag.block, self._take(size) if size else None
+            if old:
+                self.tape.free(old)
+
+    def is_emptied(self, storage: Any) -> bool:
+        tag: _Tag | None = getattr(storage, "stepbench", None)
+        return bool(tag and tag.on_gpu and tag.block is None)
 
     def is_known(self, tensor: torch.Tensor) -> bool:
         """For one who goes on to use the values."""
@@ -109,6 +148,8 @@ class Simulator(TorchDispatchMode):
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self._in_place = None
+        if any(map(_is_distributed, types)):
+            return NotImplemented  # it comes back with this rank's part
         with torch._C.DisableTorchFunction():
             traits, kwargs = _traits(func), kwargs or {}
             return func(*args, **kwargs) if traits.is_view else self._run(func, traits, args, kwargs)
@@ -121,6 +162,8 @@ class Simulator(TorchDispatchMode):
         if "sparse" in traits.name:
             raise UnsupportedError(f"{values.reader()} uses sparse tensors, whose size is not known.")
         tags = [self._tag(tensor) for tensor in inputs]
+        if collectives.is_collective(func):
+            return self._communicate(func, args, kwargs, tags)
         on_gpu = self.destination
         if traits.name == "lift_fresh":  # made unseen, from a list or by NumPy
             if on_gpu:
@@ -148,6 +191,17 @@ class Simulator(TorchDispatchMode):
                 observer(func, args, kwargs, result)
         return result
 
+    def _communicate(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any], tags: list[_Tag]) -> Any:
+        known = min((tag.values for tag in tags), default=Values.KNOWN)
+        if known is not Values.UNKNOWN:  # the fake group answers as if every rank had sent the same
+            func(*args, **kwargs)
+        for tensor in collectives.written(func, args, kwargs):
+            self._tag(tensor).values = known
+        for tensor, kind in collectives.kinds(func, args, kwargs):
+            if block := self.block_of(tensor):
+                block.kind = kind
+        return collectives.result(func, args)
+
     def _result(
         self,
         func: Any,
@@ -163,6 +217,8 @@ class Simulator(TorchDispatchMode):
             return func(*args, **kwargs), known
         if known is Values.UNKNOWN and traits.written and not func._schema.returns:
             return None, known
+        if func is aten.equal.default and values.is_harmless_read():
+            return False, known
         if func is aten._local_scalar_dense.default and values.is_harmless_read():
             return torch.zeros((), dtype=args[0].dtype).item(), known
         if reads:
@@ -198,19 +254,24 @@ class Simulator(TorchDispatchMode):
     def _use_gpu(self, traits: _Traits, args: Sequence[Any], outputs: list[torch.Tensor]) -> None:
         in_backward = torch._C._current_graph_task_id() >= 0
         if traits.name in PRODUCTS and in_backward not in self._workspaces:
-            self._workspaces[in_backward] = self.tape.take(self._workspace_bytes, "")
-        for block in [self.tape.take(size, self.module()) for size in scratch(traits.name, args, outputs)]:
+            self._workspaces[in_backward] = self._take(self._workspace_bytes, "")
+        for block in [self._take(size) for size in scratch(traits.name, args, outputs)]:
             self.tape.free(block)
         if traits.name in _REALLY_IN_PLACE and in_backward and not torch.is_grad_enabled():
             old, new = self.block_of(args[0]), self._tag(outputs[0])
             if old and new.block and old.size == new.block.size and not args[0]._is_view():
                 self._in_place = old, new  # if the old one is let go of before the next operator
 
+    def _take(self, size: int, module: str | None = None) -> Block:
+        module = self.module() if module is None else module
+        return self.tape.take(size, module, self._kind, torch.cpu.current_stream())
+
     def _tag(self, tensor: torch.Tensor) -> _Tag:
         """A tensor from before the simulation, or from NumPy, is a real one on the host."""
         while torch._C._functorch.is_functorch_wrapped_tensor(tensor):  # under vmap
             tensor = torch._C._functorch.get_unwrapped(tensor)
         with torch._C.DisableTorchFunction():  # a lazy module's weights would refuse
+            tensor = tensor._local_tensor if is_sharded(tensor) else tensor
             storage: Any = tensor.untyped_storage()
         if not hasattr(storage, "stepbench"):
             storage.stepbench = _Tag(self, Values.KNOWN, on_gpu=False, real_bytes=0)
@@ -223,4 +284,4 @@ class Simulator(TorchDispatchMode):
         storage.stepbench = tag = _Tag(self, known, on_gpu, size * (known is not Values.UNKNOWN))
         self._real_bytes += tag.real_bytes
         if on_gpu and size:
-            tag.block = self.tape.take(size, self.module())
+            tag.block = self._take(size)

@@ -1,5 +1,6 @@
 """The record of what a step asks of the GPU's allocator."""
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ class Block:
     size: int
     module: str
     kind: str = "temporaries"
+    stream: Hashable = None
 
 
 class Change(NamedTuple):
@@ -24,8 +26,8 @@ class Tape:
         self.events: list[Event] = []
         self.live: set[Block] = set()
 
-    def take(self, size: int, module: str) -> Block:
-        block = Block(size, module)
+    def take(self, size: int, module: str, kind: str = "temporaries", stream: Hashable = None) -> Block:
+        block = Block(size, module, kind, stream)
         self.live.add(block)
         self.events.append(Change(block, True))
         return block

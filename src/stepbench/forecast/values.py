@@ -20,7 +20,10 @@ TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
 MACHINERY = (TORCH_FOLDER, str(Path(__file__).parents[1]) + "/", contextlib.__file__, "<")
 LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # What these read steers arithmetic alone, and no size.
-_HARMLESS_READERS = tuple(TORCH_FOLDER + name for name in ("nn/init.py", "optim/"))
+_HARMLESS_READERS = (
+    *(TORCH_FOLDER + name for name in ("nn/init.py", "optim/")),
+    str(Path(__file__).parents[1] / "fast" / "snapshot.py"),
+)
 
 _FEW_FLOATS = 2**12
 _MOST_FLOATS = 2**22

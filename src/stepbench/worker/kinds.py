@@ -4,11 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
+from stepbench.core.results import RANK_KINDS
 from stepbench.forecast.disguise import GPU
 from stepbench.forecast.owners import OUTSIDE, Owners
 from stepbench.forecast.simulator import Simulator
 from stepbench.forecast.tape import Block, Change, Event
 from stepbench.meters.memory import storage_bytes
+from stepbench.meters.shards import is_sharded
 from stepbench.worker.step import Step
 from stepbench.workloads.trees import tensors_in
 
@@ -34,14 +36,18 @@ class Kinds:
         step, tape = self._step, self._simulator.tape
         if phase == "forward":
             kept = [
-                block for block in _taken_in_this_phase(tape.events) if block in tape.live and block.module
+                block
+                for block in _taken_in_this_phase(tape.events)
+                if block in tape.live and block.module and block.kind not in RANK_KINDS
             ]
             for block in kept:
                 block.kind = "activations"
             self.largest["activations"] = sum(block.size for block in kept)
         elif phase == "backward":
             for weight in step.trainable:
-                self._claim(tensors_in(weight.grad), "gradients", self._owner[id(weight)])
+                # The shards of a whole block's gradients lie in one buffer, which stays the block's.
+                owner = None if is_sharded(weight) else self._owner[id(weight)]
+                self._claim(tensors_in(weight.grad), "gradients", owner)
             self.largest["gradients"] = storage_bytes(tensors_in([w.grad for w in step.trainable]), GPU)
         elif step.optimizer:
             for block in _taken_in_this_phase(tape.events):
@@ -51,10 +57,10 @@ class Kinds:
             self.largest["optimizer_state"] = step.optimizer_bytes()
         tape.events.append(phase)
 
-    def _claim(self, tensors: list[torch.Tensor], kind: str, module: str) -> None:
+    def _claim(self, tensors: list[torch.Tensor], kind: str, module: str | None) -> None:
         for tensor in tensors:
             if block := self._simulator.block_of(tensor):
-                block.kind, block.module = kind, module
+                block.kind, block.module = kind, block.module if module is None else module
 
 
 def _taken_in_this_phase(events: list[Event]) -> Iterator[Block]:
