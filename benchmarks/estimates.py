@@ -4,6 +4,8 @@ python benchmarks/estimates.py reference   against h100-steps.jsonl, which plain
 python benchmarks/estimates.py others      against h100-others.jsonl, which `run` measured with torch 2.11 and
                                            transformers 5.17; --record, on an H100, measures it again
 python benchmarks/estimates.py cost        time and RAM, and how they grow
+python benchmarks/estimates.py two-ranks   per rank, against the tensor memory of two gloo ranks on the CPU
+python benchmarks/estimates.py many-ranks  the time for a 70B model on 64 ranks, and for --min-gpus
 python benchmarks/estimates.py max-batch   on an H100: the batches found, against the largest that run
 """
 
@@ -20,6 +22,9 @@ from pathlib import Path
 import psutil
 from common import Bench, options, recorded
 
+from stepbench.core import gpus
+from stepbench.forecast.scratch import cublas_workspace
+
 ONCE = {"rounds": 1, "warmup": 3, "steps": 2}
 LLAMA_70B = {
     "num_hidden_layers": 80,
@@ -32,6 +37,30 @@ LARGEST_BATCHES = [
     ("gpt2", {"seq": 1024}),
     ("llama-2-7b", {"seq": 512, "precision": "bf16-true"}),
     ("timm:resnet50", {}),
+]
+WIDE = {"hidden_size": 512, "intermediate_size": 1376, "num_hidden_layers": 4}
+# Eager attention and no dropout, where a CPU keeps the same tensors as a GPU.
+SHORT = {"attention": "eager", "batch": 2, "seq": 32}
+NO_DROPOUT = dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0)
+TWO_RANKS = [
+    ("Llama, 13M", "mini-llama", {**SHORT, "set": WIDE}),
+    ("the same in bf16-mixed", "mini-llama", {**SHORT, "set": WIDE, "precision": "bf16-mixed"}),
+    ("the same in bf16-true", "mini-llama", {**SHORT, "set": WIDE, "precision": "bf16-true"}),
+    ("the same with LoRA", "mini-llama", {**SHORT, "set": WIDE, "train": "lora:8"}),
+    (
+        "the same with checkpointing, 4 micro-batches, clipping and foreach",
+        "mini-llama",
+        {
+            **SHORT,
+            "set": WIDE,
+            "checkpointing": "on",
+            "accumulate": 4,
+            "clip": 1,
+            "optimizer_impl": "foreach",
+        },
+    ),
+    ("GPT-2, 2 layers", "gpt2", {**SHORT, "set": {"n_layer": 2, "vocab_size": 8001, **NO_DROPOUT}}),
+    ("timm's resnet18", "timm:resnet18", {"batch": 2, "image_size": 64}),
 ]
 
 
@@ -139,6 +168,64 @@ def cost():
     return met
 
 
+def two_ranks():
+    errors = []
+    workspaces = 2 * cublas_workspace(gpus.target(None, None).capability)  # which a CPU does not have
+    print("| step | parallel | measured MB | estimate is off by |\n" + "|---" * 4 + "|")
+    with Bench() as bench:
+        for name, model, flags in TWO_RANKS:
+            flags = {"parallel": "ddp,fsdp", "world_size": 2, "precision": "fp32", **flags}
+            measured = bench.run_grid(model, device="cpu", **flags, **ONCE).rows
+            for real, row in zip(measured, bench.run_grid(model, "estimate", **flags).rows, strict=True):
+                assert real.status == row.status == "ok", real.reason or row.reason
+                peak = max(rank.peak_bytes for rank in real.ranks)
+                errors.append((row.memory.peak_bytes - workspaces) / peak - 1)
+                print(
+                    f"| {name} | {row.variant['parallel']} | {peak / 1e6:.1f} | {errors[-1]:+.2%} |"
+                    + " MISSED" * (abs(errors[-1]) > 0.03),
+                    flush=True,
+                )
+    errors = list(map(abs, errors))
+    print(f"\n{len(errors)} rows: median {statistics.median(errors):.2%}, worst {max(errors):.2%}")
+    return max(errors) <= 0.03
+
+
+def cpu_seconds():
+    """Of our processes, and of the workers that they have seen end."""
+    processes = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    return sum(sum(process.cpu_times()[:4]) for process in processes)
+
+
+def many_ranks():
+    cases = [
+        ("70B, fsdp on 64 ranks", {"parallel": "fsdp", "world_size": 64}, 180),
+        ("70B, --min-gpus", {"min_gpus": True}, None),
+    ]
+    met = True
+    print(
+        "| estimate | ranks | peak GB | fits | seconds | CPU seconds | target | RAM GB |\n" + "|---" * 8 + "|"
+    )
+    for name, flags, limit in cases:
+        flags = {"set": LLAMA_70B, "batch": 1, "seq": 4096, "checkpointing": "on", "gpu": "h100", **flags}
+        rows, before = [], cpu_seconds()
+        with Bench() as bench:  # a new one, so that the imports count
+
+            def work(flags=flags, rows=rows):
+                rows += bench.run_grid("llama-2-7b", "estimate", **flags).rows
+
+            seconds, ram = seconds_and_ram(work)
+            cpu = cpu_seconds() - before
+        (row,) = rows
+        assert row.status == "ok", row.reason
+        print(
+            f"| {name} | {row.variant['world_size']} | {row.memory.peak_bytes / 1e9:.1f} | {row.fits} "
+            f"| {seconds:.0f} | {cpu:.0f} | {limit or ''} | {ram / 1e9:.2f} |",
+            flush=True,
+        )
+        met &= seconds <= (limit or seconds)
+    return met
+
+
 def max_batch():
     met = True
     print("| model | --max-batch | runs | the largest that runs | share |\n" + "|---" * 5 + "|")
@@ -164,11 +251,12 @@ def max_batch():
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("part", choices=["reference", "others", "cost", "max-batch"])
+    parts = {"cost": cost, "two-ranks": two_ranks, "many-ranks": many_ranks, "max-batch": max_batch}
+    parser.add_argument("part", choices=["reference", "others", *parts])
     parser.add_argument("--record", action="store_true")
     args = parser.parse_args()
-    if args.part in ("cost", "max-batch"):
-        return not (cost() if args.part == "cost" else max_batch())
+    if args.part in parts:
+        return not parts[args.part]()
     cases = recorded("h100-steps" if args.part == "reference" else "h100-others")
     if args.record and args.part == "others":
         record(cases)

@@ -7,6 +7,7 @@ from stepbench.cli import grid_command
 _HELP = {
     "precision": "fp32, tf32, bf16-mixed, bf16-true, fp16-mixed, fp16-true (default: mixed)",
     "compile": "as in `run`; such rows get the eager figure, and say so",
+    "world_size": "ranks for --parallel, each with its own batch (default: 1). The figures are per rank",
 }
 
 

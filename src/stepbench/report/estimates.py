@@ -4,8 +4,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 from rich.console import Console
 
+from stepbench.axes.parallel import has_ranks
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import KINDS, Remedy, Results, Row
+from stepbench.core.results import KINDS, RANK_KINDS, Remedy, Results, Row
 from stepbench.core.settings import flag
 from stepbench.report.labels import Labels, groups
 from stepbench.report.notes import notes
@@ -13,6 +14,11 @@ from stepbench.report.tables import Column, plain, print_notes, print_table, pri
 
 _MODULES_SHOWN = 3
 _HEADERS = {"optimizer_state": "optimizer"}
+_NARROW_HEADERS = {"parameters": "weights", "gradients": "grads", "temporaries": "temps"}
+_PER_RANK = (
+    "With --parallel the figures are per rank, and the process has an allowance of {} for NCCL. "
+    "No GPU has checked them."
+)
 
 
 def print_estimates(results: Results, console: Console) -> None:
@@ -20,6 +26,7 @@ def print_estimates(results: Results, console: Console) -> None:
     if all(row.variant["batch"] == (row.max_batch or 1) for row in rows if row.max_batch is not None):
         # The batch is then an answer, with a column of its own.
         rows = [_without_batch(row) if row.max_batch is not None else row for row in rows]
+    rows = [_without_world_size(row) if row.min_gpus else row for row in rows]
     labels = Labels(rows)
     number = Column[Row]("#", lambda row: str(labels.number(row.id)))
     console.print(plain("\n".join(filter(None, [_heading(results), labels.shared(rows)]))))
@@ -28,6 +35,7 @@ def print_estimates(results: Results, console: Console) -> None:
         number,
         Column("variant", labels.variant, "left"),
         Column("max batch", lambda row: "" if row.max_batch is None else f"{row.max_batch:,}"),
+        Column("GPUs", lambda row: {None: "", 0: "none"}.get(row.min_gpus, f"{row.min_gpus or 0:,}")),
         Column("peak", lambda row: size(row.memory.peak_bytes)),
         Column("in", lambda row: row.memory.peak_phase or "", "left"),
         Column("process", lambda row: size(row.memory.process_bytes)),
@@ -35,6 +43,8 @@ def print_estimates(results: Results, console: Console) -> None:
         Column("fits", lambda row: (row.fits or "") if row.status == "ok" else row.status, "left"),
     ]
     print_table(console, main, groups(rows), labels.group)
+    if allowance := max(row.observed.get("nccl_allowance_bytes", 0) for row in rows):
+        print_trimmed(console, plain(_PER_RANK.format(size(allowance)), "dim"))
     if estimated := [row for row in rows if row.status == "ok"]:
         print_at_peak(console, number, estimated, lambda row: row.memory.at_peak)
         print_notes(console, notes(estimated, labels, _modules), "Modules that hold the most")
@@ -48,6 +58,11 @@ def _without_batch(row: Row) -> Row:
     return row.model_copy(update={"variant": row.variant | {"batch": None}})
 
 
+def _without_world_size(row: Row) -> Row:
+    """It is an answer, with a column of its own."""
+    return row.model_copy(update={"variant": row.variant | {"world_size": None}})
+
+
 def _heading(results: Results) -> str:
     name, capacity = results.environment["device_name"], results.environment["device_bytes"]
     if results.settings["gpu"]:
@@ -58,12 +73,15 @@ def _heading(results: Results) -> str:
 def print_at_peak(
     console: Console, number: Column[Row], rows: Sequence[Row], split: Callable[[Row], dict[str, int] | None]
 ) -> None:
+    of_ranks = [kind for kind in RANK_KINDS if any((split(row) or {}).get(kind) for row in rows)]
+    headers = _HEADERS | (_NARROW_HEADERS if of_ranks else {})
+
     def column(kind: str) -> Column[Row]:
-        return Column(_HEADERS.get(kind, kind), lambda row: size((split(row) or {}).get(kind) or None))
+        return Column(headers.get(kind, kind), lambda row: size((split(row) or {}).get(kind) or None))
 
     console.print()
     console.print(plain("At the peak", "bold"))
-    print_table(console, [number, *map(column, KINDS)], [rows])
+    print_table(console, [number, *map(column, [*KINDS, *of_ranks])], [rows])
 
 
 def _modules(row: Row, labels: Labels) -> Iterator[str]:
@@ -76,14 +94,29 @@ def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
         yield f"this is the eager-mode figure, as with {_flags(stand_ins)}. `stepbench run` gives its own."
     if row.max_batch == 0:
         yield "not even the smallest batch is sure to fit."
+    if row.min_gpus == 0:
+        yield _why_no_world(row)
     if row.remedies:
         yield "it fits with " + ", or with ".join(map(_remedy, row.remedies)) + "."
     elif row.remedies is not None:
         yield (
             "none of the usual changes is sure to make it fit. "
-            f"The weights alone take {size(row.memory.by_kind['parameters'])}."
+            f"The weights alone take {size(row.memory.by_kind['parameters'])}. "
+            "--min-gpus finds how many GPUs it needs with fsdp."
         )
+    if row.variant["parallel"] == "fsdp" and row.variant["accumulate"] > 1 and row.fits not in ("yes", None):
+        yield "while it accumulates, FSDP2 keeps the whole gradients on every rank."
     yield from (f"warning: {warning}" for warning in row.warnings)
+
+
+def _why_no_world(row: Row) -> str:
+    if row.variant["parallel"] != "fsdp":
+        return "more GPUs do not help, since each holds the whole model. Try --parallel fsdp."
+    return (
+        "no number of GPUs is sure to fit. More ranks shrink only the shards, and each rank still has "
+        f"{size(row.memory.by_kind['activations'])} of activations, a block's whole weights and NCCL's "
+        "buffers. Try a smaller --batch, which is each rank's, or --checkpointing on."
+    )
 
 
 def _flags(values: dict[str, object]) -> str:
@@ -104,6 +137,11 @@ def _conclusion(rows: Sequence[Row], labels: Labels) -> str:
         text = answers[verdicts[0]]
         if rows[0].max_batch:
             text = f"The largest batch that is sure to fit is {rows[0].max_batch:,}."
+        if gpus := rows[0].min_gpus:
+            how = f" with --parallel {rows[0].variant['parallel']}" * has_ranks(rows[0].variant)
+            text = f"The fewest GPUs on which it is sure to fit{how}: {gpus:,}."
+        elif gpus == 0:
+            text = "No number of GPUs is sure to fit."
     else:
         close = f", and {verdicts.count('marginal')} may" if "marginal" in verdicts else ""
         text = f"{verdicts.count('yes')} of {len(labels)} rows will fit{close}."

@@ -2,7 +2,7 @@
 
 from stepbench.core.job import Facts
 from stepbench.core.results import Row, Variant
-from stepbench.study import max_batch
+from stepbench.study import max_batch, min_gpus
 from stepbench.study.base import OneJobStudy
 from stepbench.study.estimator import Estimate, Estimator
 from stepbench.study.grid import Planned
@@ -26,11 +26,22 @@ class EstimateStudy(OneJobStudy):
         self._bad_input |= estimator.bad_input
         if row.status != "ok" or capacity is None:
             return row
+        if self._settings.min_gpus:
+            return self._with_min_gpus(row, estimate, capacity)
         if self._settings.max_batch:
             row = self._with_max_batch(row, estimate, capacity)
             variant = variant | {"batch": row.variant["batch"]}
         if row.fits != "yes":
             row.remedies = find_remedies(row, estimate, facts, capacity)
+        return row
+
+    def _with_min_gpus(self, row: Row, estimate: Estimate, capacity: int) -> Row:
+        """The row becomes that of the smallest world. Unasked, what fits one GPU is not sharded."""
+        may_do_alone = "parallel" not in self._request.axes and min_gpus.state_bytes(row) < capacity
+        if not (may_do_alone and (row := estimate({"parallel": "none"})).fits == "yes"):
+            row = min_gpus.smallest_world(estimate, capacity)
+        if row.status == "ok":
+            row.min_gpus = row.variant["world_size"] if row.fits == "yes" else 0
         return row
 
     def _with_max_batch(self, row: Row, estimate: Estimate, capacity: int) -> Row:

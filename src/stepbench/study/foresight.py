@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from stepbench.axes.precision import PRECISIONS
-from stepbench.core.results import Row
+from stepbench.core.results import Row, Variant
 from stepbench.study.estimator import Estimator
 from stepbench.study.grid import Planned
 
@@ -25,7 +25,7 @@ def hopeless_rows(
     for entry in sorted(eager, key=_heaviness, reverse=True):
         if (left := deadline - time.monotonic()) <= 0:
             return
-        model = entry.model.name, str(entry.variant["set"])
+        model = entry.model.name, str(entry.variant["set"]), _sharing(entry.variant)
         if model in roomy:
             continue
         row = estimator.row(entry.model, entry.variant, timeout=left)
@@ -33,6 +33,13 @@ def hopeless_rows(
             yield row
         elif row.status == "ok" and (row.memory.peak_bytes or 0) < _ROOMY_SHARE * capacity:
             roomy.add(model)
+
+
+def _sharing(variant: Variant) -> tuple[object, ...]:
+    """One row's room says nothing of a row whose ranks hold other parts of the model."""
+    if variant["parallel"] != "fsdp":
+        return (variant["parallel"],)
+    return variant["world_size"], variant["accumulate"] > 1
 
 
 def _heaviness(entry: Planned) -> tuple[float, ...]:
@@ -45,4 +52,5 @@ def _heaviness(entry: Planned) -> tuple[float, ...]:
         variant["checkpointing"] == "off",
         variant["attention"] in ("eager", "sdpa:math"),
         variant["optimizer_impl"] == "foreach",
+        -variant["world_size"] if variant["parallel"] == "fsdp" else variant["parallel"] == "ddp",
     )

@@ -3,6 +3,7 @@
 import bisect
 from collections.abc import Iterator, Sequence
 
+from stepbench.axes import compile
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS
 from stepbench.core.gpus import CONTEXT_BYTES
@@ -26,7 +27,7 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
     sizes = _micro_batch_sizes(row)
     if sizes and _least_bytes(row, {}) < capacity:  # else the batch is not what stands in the way
         sizes = _micro_batch_sizes(row, smallest_batch(estimate))
-    changes = list(_mildest_first(row, facts, sizes))
+    changes = list(_mildest_first(row, facts, sizes, estimate))
     found: list[list[Variant]] = []
     for change in changes:
         if len(found) < _MOST_LISTED and fits([change]):
@@ -36,6 +37,8 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
     if len(milder) > 1 and _least_bytes(row, _merged(milder)) < capacity:
         if estimate(_merged(milder)).status != "ok":
             milder = [change for change in milder if estimate(change).status == "ok"]
+        if not fits(milder):
+            milder = _without_accumulating_shards(row, milder)
         if fits(milder):
             for change in reversed(milder):
                 rest = [other for other in milder if other is not change]
@@ -44,20 +47,33 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
     return [_remedy(row, _merged(one), estimate) for one in found[:_MOST_LISTED]]
 
 
+def _without_accumulating_shards(row: Row, changes: list[Variant]) -> list[Variant]:
+    """FSDP2 accumulates whole gradients, so micro-batches can cost more than they save."""
+    if (row.variant | _merged(changes))["parallel"] != "fsdp":
+        return changes
+    return [change for change in changes if "accumulate" not in change]
+
+
 def _micro_batch_sizes(row: Row, least: int = 1) -> list[int]:
     batch = row.variant["batch"] or 1
     return [size for size in range(least, batch // 2 + 1) if batch % size == 0]
 
 
-def _mildest_first(row: Row, facts: Facts, sizes: list[int]) -> Iterator[Variant]:
+def _mildest_first(row: Row, facts: Facts, sizes: list[int], estimate: Estimate) -> Iterator[Variant]:
     variant, trains = row.variant, has_backward(row.variant["phases"])
     optimizer = None if row.observed.get("own_optimizer") else facts.optimizers.get(variant["optimizer"])
     if optimizer and variant["optimizer_impl"] in ("foreach", "loop"):
         leanest = "fused" if "fused" in optimizer.implementations else "loop"
+        if variant["parallel"] == "fsdp" and estimate({"optimizer_impl": leanest}).status != "ok":
+            leanest = "loop"  # few fused kernels take shards
         if leanest != variant["optimizer_impl"]:
             yield {"optimizer_impl": leanest}
     if variant["attention"] in ("eager", "sdpa:math"):
         yield {"attention": "sdpa"}
+    mode = variant["compile"]
+    stays_in_place = compile.takes_whole_step(mode) or compile.asks_for_cuda_graphs(mode)
+    if variant["parallel"] == "ddp" and variant["world_size"] > 1 and not stays_in_place:
+        yield {"parallel": "fsdp"}
     if sizes:
         yield _micro_batches(variant, sizes[0])
     if trains and variant["checkpointing"] == "off":
@@ -83,7 +99,8 @@ def _merged(changes: Sequence[Variant]) -> Variant:
 def _least_bytes(row: Row, changes: Variant) -> float:
     """What no batch can save. It spares the estimates that are bound to fail."""
     kinds = ("parameters",) if "train" in changes else ("parameters", "gradients", "optimizer_state")
-    fixed = sum(row.memory.by_kind.get(kind) or 0 for kind in kinds)
+    fixed: float = sum(row.memory.by_kind.get(kind) or 0 for kind in kinds)
+    fixed /= row.variant["world_size"] if "parallel" in changes else 1
     return fixed / 2 if changes.get("precision") == "bf16-true" else fixed
 
 
