@@ -8,11 +8,14 @@ from hypothesis import strategies as st
 import stepbench
 from stepbench.core import gpus
 from stepbench.core.job import Facts
+from stepbench.core.model_list import expand
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Memory, Row
+from stepbench.core.settings import Settings
 from stepbench.forecast.allocator import Allocator
 from stepbench.forecast.scratch import cublas_workspace
 from stepbench.study import foresight, min_gpus
+from stepbench.study.estimator import Estimator
 from stepbench.study.grid import Planned
 from stepbench.study.remedies import find_remedies
 
@@ -69,13 +72,16 @@ def test_a_stream_cannot_use_what_another_has_freed():
         assert allocator.reserved == segments * 2**25
 
 
-def test_the_fewest_gpus_fit_and_one_fewer_does_not(estimate):
+def test_the_fewest_gpus_fit_and_one_fewer_does_not(estimate, launcher):
     results = estimate(STACK, **LARGE, gpu="h100", gpu_memory="6.5GB", min_gpus=True)
     (row,) = results.rows
     ranks = row.min_gpus
-    fewer, same = estimate(STACK, **LARGE, parallel="fsdp", world_size=[ranks - 1, ranks]).rows
-    assert (row.id, row.fits) == (same.id, "yes") and fewer.memory.process_bytes > 0.98 * 6.5e9
-    # The whole model does not fit, so building it has not decided.
+    estimator = Estimator(launcher, Settings(), gpus.target("h100", int(6.5e9)))
+    fewer = estimator.row(expand(STACK)[0], row.variant | {"world_size": ranks - 1})
+    (same,) = estimate(STACK, **LARGE, parallel="fsdp", world_size=ranks).rows
+    assert (row.id, row.fits) == (same.id, "yes") and fewer.fits in ("marginal", "no")
+    # The allocator is short of room, and the whole model would not fit: building it has not decided.
+    assert same.memory.process_bytes > row.memory.process_bytes
     assert 4 * row.parameters > 6.5e9 - (row.memory.process_bytes - row.memory.reserved_bytes)
     # FSDP2's streams keep their own memory, and the update's traffic is that of one shard.
     assert same.memory.reserved_bytes > 1.1 * same.memory.peak_bytes
@@ -132,7 +138,7 @@ def test_shards_are_offered_a_combination_without_micro_batches():
 
 
 def test_a_roomy_sharded_row_does_not_vouch_for_replicas():
-    class Estimator:
+    class Fake:
         def row(self, model, variant, timeout):
             roomy = variant["parallel"] == "fsdp"
             memory, fits = Memory(peak_bytes=1 if roomy else 200), "yes" if roomy else "no"
@@ -143,7 +149,7 @@ def test_a_roomy_sharded_row_does_not_vouch_for_replicas():
         Planned(kind, spec, variant(parallel=kind, world_size=8, batch=batch, precision="fp32"))
         for kind, batch in (("fsdp", 8), ("ddp", 4))
     ]
-    assert [row.variant["parallel"] for row in foresight.hopeless_rows(planned, Estimator(), 100)] == ["ddp"]
+    assert [row.variant["parallel"] for row in foresight.hopeless_rows(planned, Fake(), 100)] == ["ddp"]
 
 
 @pytest.mark.parametrize(
