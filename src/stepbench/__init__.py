@@ -7,9 +7,10 @@ from stepbench.core.errors import BudgetError, StepbenchError, UnsupportedError,
 from stepbench.core.version import __version__
 
 if TYPE_CHECKING:
-    from stepbench.api import estimate, optim, profile, run
+    from stepbench.api import estimate, optim, profile, run, tune
     from stepbench.core.results import Graph, Results, Row
     from stepbench.core.store import load
+    from stepbench.inprocess.built import build
     from stepbench.inprocess.compiled import CompiledStep, compile_step
     from stepbench.inprocess.measure import measure
     from stepbench.inprocess.traced import TracedStep, trace_step
@@ -25,6 +26,7 @@ __all__ = [
     "UnsupportedError",
     "UsageError",
     "__version__",
+    "build",
     "compile_step",
     "estimate",
     "load",
@@ -33,6 +35,7 @@ __all__ = [
     "profile",
     "run",
     "trace_step",
+    "tune",
 ]
 
 # Imported on first use: `import stepbench` is quick, and never imports torch.
@@ -42,6 +45,7 @@ _HOMES = {
     "Results": "core.results",
     "Row": "core.results",
     "TracedStep": "inprocess.traced",
+    "build": "inprocess.built",
     "compile_step": "inprocess.compiled",
     "estimate": "api",
     "load": "core.store",
@@ -50,6 +54,7 @@ _HOMES = {
     "profile": "api",
     "run": "api",
     "trace_step": "inprocess.traced",
+    "tune": "api",
 }
 
 

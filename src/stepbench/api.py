@@ -191,6 +191,55 @@ def profile(
     return _study("profile", **locals())
 
 
+def tune(
+    *models: str | Path,
+    batch: Values[int] = None,
+    seq: int | str | None = None,
+    image_size: int | str | None = None,
+    audio_seconds: float | str | None = None,
+    padding: float | str | None = None,
+    precision: Values[str] = None,
+    attention: Values[str] = None,
+    compile: Values[str] = None,
+    fullgraph: bool | None = None,
+    optimizer: Values[str] = None,
+    optimizer_arg: Assignments = None,
+    optimizer_impl: Values[str] = None,
+    train: Values[str] = None,
+    checkpointing: Values[bool] = None,
+    memory_budget: int | str | None = None,
+    accumulate: Values[int] = None,
+    clip: Values[float] = None,
+    set: Assignments = None,
+    objective: str | None = None,
+    global_batch: int | None = None,
+    train_steps: int | None = None,
+    gpu: str | None = None,
+    gpu_memory: int | str | None = None,
+    emit: str | Path | None = None,
+    device: object = None,
+    out: str | Path | None = None,
+    resume: bool | None = None,
+    config: str | Path | None = None,
+    rounds: int | None = None,
+    warmup: int | None = None,
+    steps: int | None = None,
+    time_limit: float | None = None,
+    timeout: float | None = None,
+    seed: int | None = None,
+    weights: str | None = None,
+    trust_remote_code: bool | None = None,
+    dry_run: bool | None = None,
+    progress: bool = True,
+) -> Results:
+    """Search for the best set-up of one model, and prove it. See the results' `best` and `tuning`.
+
+    The keywords are the flags of `stepbench tune`. One value pins an axis, and a list gives the values to
+    search. `best` is None if nothing both runs and fits.
+    """
+    return _study("tune", **locals())
+
+
 def _study(command: Command, models: Sequence[Any], progress: bool, **options: Any) -> Results:
     if (torchrun := Torchrun.here()) and torchrun.rank:
         follow(torchrun)
@@ -201,5 +250,5 @@ def _study(command: Command, models: Sequence[Any], progress: bool, **options: A
         study = STUDY_OF[command](request, listener)
         results = study.run()
     if request.settings.dry_run:
-        print_plan(study.planned_rows, Console(highlight=False))
+        print_plan(study.planned_rows, Console(highlight=False), results.tuning)
     return results

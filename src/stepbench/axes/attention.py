@@ -11,7 +11,7 @@ from stepbench.core.errors import UnsupportedError, nearest, unknown
 
 if TYPE_CHECKING:
     from stepbench.core.job import Context
-    from stepbench.core.results import Variant
+    from stepbench.core.results import Row, Variant
 
 SDPA_KERNELS = {
     "flash": "FLASH_ATTENTION",
@@ -52,6 +52,24 @@ def _resolve(value: str | None, variant: Variant, context: Context) -> str | Non
     return value
 
 
+def _candidates(context: Context) -> list[str | None]:
+    own, gpu = context.model.attention, context.facts.gpu
+    if own is None and not context.model.may_bring_optimizer:  # then it is known to have no attention
+        return []
+    others = ["eager"] if gpu is None else ["sdpa:flash", "sdpa:cudnn"] * (gpu.capability >= (8, 0))
+    if gpu and context.facts.environment.get("flash_attn"):
+        others.append("flash_attention_2")
+    return list(dict.fromkeys([own, "sdpa", *others]))
+
+
+def _pointless(value: str | None, row: Row) -> str | None:
+    kernel, held = row.observed.get("attention_kernel"), row.variant["attention"]
+    if kernel is None:
+        return "the model has no attention that it could switch"
+    same = value in (held, kernel) or (held in (None, "sdpa") and value == f"sdpa:{kernel}")
+    return "that is what runs anyway" if same or (held is None and value == "sdpa") else None
+
+
 AXIS = Axis(
     name="attention",
     metavar="NAME",
@@ -59,6 +77,8 @@ AXIS = Axis(
     "flex_attention, or another name that transformers knows (default: the model's)",
     parse=_parse,
     resolve=_resolve,
+    candidates=_candidates,
+    pointless=_pointless,
     self_explaining=True,
 )
 

@@ -14,7 +14,7 @@ from stepbench.core.errors import UsageError
 
 if TYPE_CHECKING:
     from stepbench.core.job import Context
-    from stepbench.core.results import Variant
+    from stepbench.core.results import Row, Variant
 
 MAX_ROWS = 2000
 
@@ -38,6 +38,10 @@ class Axis:
     preserves: Callable[[Any, Any], frozenset[str]] = lambda one, other: EVERYTHING
     # Rows that differ in such an axis do different work, and are never compared.
     separates: bool = False
+    # What `tune` searches unasked: values that keep the mathematics, the baseline's first.
+    candidates: Callable[[Context], list[Any]] = lambda context: []
+    # Why a value cannot change the step of a measured row, if it cannot.
+    pointless: Callable[[Any, Row], str | None] = lambda value, row: None
     # Whether a value such as `sdpa` is understood in a table without the axis's name.
     self_explaining: bool = False
 

@@ -22,6 +22,12 @@ AXIS = Axis(
         {"none": "off", "false": "off", "on": "default", "true": "default", "cudagraphs": "cudagraph"},
     ),
     default="off",
+    # By what they gain for the time that they take.
+    candidates=lambda context: (
+        ["off", "cudagraph", "step", "reduce-overhead", "blocks", "default"]
+        if context.facts.gpu
+        else ["off", "step", "blocks", "default"]
+    ),
 )
 
 FULLGRAPH = Axis(

@@ -54,6 +54,15 @@ def _resolve_impl(value: str | None, variant: Variant, context: Context) -> str 
     )
 
 
+def _impl_candidates(context: Context) -> list[str | None]:
+    """None is each optimizer's own default. A function's optimizer is left as it is."""
+    if context.model.may_bring_optimizer and context.given.isdisjoint(UNSET):
+        return []
+    known = [facts.implementations for facts in context.facts.optimizers.values()]
+    wanted = ["foreach", *["compiled"] * any("fused" not in one for one in known)]
+    return [None, *(name for name in wanted if any(name in one[1:] for one in known))]
+
+
 def _parse_args(raw: object) -> dict[str, list[Any]]:
     by_key = parse.assignments(raw)
     for key in _IMPL_SWITCHES:
@@ -92,6 +101,7 @@ IMPL = Axis(
     help="loop, foreach, fused, compiled, apex (default: fused where it exists)",
     parse=parse.choice(IMPLEMENTATIONS, {"for-loop": "loop"}),
     resolve=_resolve_impl,
+    candidates=_impl_candidates,
     self_explaining=True,
 )
 
@@ -203,6 +213,18 @@ def build(
     if impl == "compiled":
         built.step = torch.compile(built.step, mode="reduce-overhead" if cuda_graphs else "default")
     return cast("torch.optim.Optimizer", apex.like(built, name) if impl == "apex" else built)
+
+
+def call_of(optimizer: torch.optim.Optimizer, args: Mapping[str, Any], impl: str) -> dict[str, Any]:
+    """The class and keywords that make the same one as `build` did."""
+    cls, defaults = type(optimizer), optimizer.defaults
+    if impl == "apex":
+        taken = inspect.signature(cls).parameters
+        keywords = {key: value for key, value in (defaults | vars(optimizer)).items() if key in taken}
+        return {"class": f"apex.optimizers.{cls.__name__}", "keywords": keywords}
+    switches = {key: defaults[key] for key in _IMPL_SWITCHES if defaults.get(key) is not None}
+    switches |= {"capturable": True} if defaults.get("capturable") else {}
+    return {"class": f"torch.optim.{cls.__name__}", "keywords": {**args, **switches}}
 
 
 def describe(optimizer: torch.optim.Optimizer, device: torch.device) -> dict[str, Any]:

@@ -10,13 +10,17 @@ from stepbench.core.settings import SETTINGS, flag
 from stepbench.core.torchrun import Torchrun
 from stepbench.study.commands import AXES_OF, SETTINGS_OF, Command
 
-_LISTS, _ONE_VALUE = "Each takes a comma list. The grid is their product.", "Each takes one value."
+_LISTS = "Each takes a comma list. The grid is their product."
+_OF_ONE_MODEL = {
+    "profile": "Each takes one value.",
+    "tune": "One value pins an axis, and a comma list gives the values to search.",
+}
 
 
 def add_arguments(
     parser: argparse.ArgumentParser, command: Command, own_help: Mapping[str, str] | None = None
 ) -> list[str]:
-    parser.usage = f"stepbench {command} MODEL{'...' * (command != 'profile')} [axes] [settings]"
+    parser.usage = f"stepbench {command} MODEL{'...' * (command not in _OF_ONE_MODEL)} [axes] [settings]"
     parser.add_argument(
         "models",
         nargs="*",
@@ -24,7 +28,7 @@ def add_arguments(
         help="a preset, a Hub id, a model folder, a config.json, hf:Class, timm:name, torchbench:name, "
         "file.py:function, @file or @suite:name",
     )
-    axes = parser.add_argument_group("axes", _ONE_VALUE if command == "profile" else _LISTS)
+    axes = parser.add_argument_group("axes", _OF_ONE_MODEL.get(command, _LISTS))
     for name in AXES_OF[command]:
         _add(axes, name, AXES[name].metavar, (own_help or {}).get(name, AXES[name].help), "append")
     settings = parser.add_argument_group("settings")
@@ -74,8 +78,11 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
             )
         raise
     if request.settings.dry_run:
-        print_plan(study.planned_rows, console)
+        print_plan(study.planned_rows, console, results.tuning)
         return 0 if any(row.status == "ok" for row in study.planned_rows) else 1
-    print_results(results, console)
+    if results.rows:
+        print_results(results, console)
+    if results.tuning:  # that some set-ups fail is what a search is for
+        return 0 if results.best else 1
     measured = [row for row in results.rows if row.status == "ok"]
     return 0 if measured and not any(row.failed_check for row in measured) else 1

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepbench.cli import doctor, estimate, graph, models, optim, profile, run, watch
+from stepbench.cli import doctor, estimate, graph, models, optim, profile, run, tune, watch
 from stepbench.core.errors import StepbenchError, UsageError, unknown
 from stepbench.core.version import __version__
 
@@ -19,6 +19,7 @@ _COMMANDS = {
     "graph": graph,
     "profile": profile,
     "watch": watch,
+    "tune": tune,
     "models": models,
     "doctor": doctor,
 }

@@ -57,6 +57,8 @@ class RowJob(_ForRanks):
     inspect: bool = True  # also measure what is the same in every round: memory, kernels, FLOPs
     fingerprint: bool = False
     cold: bool = True  # the row's compiler caches are still empty
+    cache: str | None = None  # names compiler caches to use in place of the row's own
+    allocator_bytes: int | None = None  # the most that the timed step may take of a GPU
 
 
 class EstimateJob(BaseModel):

@@ -361,6 +361,44 @@ class GeometricMean(Speedup):
     step_ms: float
 
 
+class Contribution(Record):
+    """One step from the baseline towards the winner, by the trials on either side of it."""
+
+    changes: Variant
+    row: str
+    """The id of the trial after it."""
+    speedup: float
+    memory_saved: float | None = None
+
+
+class Tuning(Record):
+    """What `tune` found beside the winner. The results' rows are its trials."""
+
+    space: dict[str, list[Any]]
+    """The values of each axis that was searched."""
+    set_ups: int
+    baseline: str | None = None
+    """The id of the first trial that ran and fitted."""
+    final: list[Row] = Field(default_factory=list)
+    """The baseline and the leader, measured again in fresh processes."""
+    proven: bool = False
+    """Whether that was completed."""
+    job_s: dict[str, float] = Field(default_factory=dict)
+    """With --train-steps, the time of the whole job under each of those two."""
+    contributions: list[Contribution] = Field(default_factory=list)
+    frontier: list[str] = Field(default_factory=list)
+    """The ids of the trials that no other beats in both time and peak, from the fastest on."""
+    lost: dict[str, str] = Field(default_factory=dict)
+    """Why, by id."""
+    skipped: dict[str, str] = Field(default_factory=dict)
+    """Why a value was not tried together with the leader's others."""
+    training_arguments: dict[str, Any] | None = None
+    not_in_trainer: list[str] = Field(default_factory=list)
+    """The parts of the winner that TrainingArguments cannot express."""
+    script: str | None = None
+    """The file of --emit."""
+
+
 class Results(Record):
     """The rows of one command, with the environment they were measured in."""
 
@@ -370,6 +408,9 @@ class Results(Record):
     settings: dict[str, Any] = Field(default_factory=dict)
     rows: list[Row]
     geometric_means: list[GeometricMean] = Field(default_factory=list)
+    best: Row | None = None
+    """From `tune`, the winner. It is the baseline if nothing beats that."""
+    tuning: Tuning | None = None
     unfinished: list[str] = Field(default_factory=list)
     """The ids of the rows that --resume would go on with."""
 

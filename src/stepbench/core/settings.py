@@ -50,6 +50,19 @@ class Settings:
         None,
         "find the smallest world size that fits, with fsdp unless --parallel is given",
     )
+    objective: str = _setting(
+        "throughput",
+        parse.choice(("throughput", "memory")),
+        "KIND",
+        "throughput (default), or memory for the smallest peak",
+    )
+    global_batch: int | None = _setting(
+        None, parse.integer(1), "N", "samples to an update: the micro-batch is traded against accumulation"
+    )
+    train_steps: int | None = _setting(
+        None, parse.integer(1), "N", "the job's length, so that compile time counts"
+    )
+    emit: Path | None = _setting(None, _path, "FILE.py", "write a training loop with the winning set-up")
     out: Path | None = _setting(None, _path, "FILE.json", "save the results, after every process")
     resume: bool = _setting(False, parse.switch, None, "keep what --out holds and run the rest")
     trace: Path | None = _setting(

@@ -4,7 +4,7 @@ import contextlib
 import gc
 import resource
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -48,6 +48,20 @@ class CudaMemory:
 
     def mark(self, phase: str) -> None:
         self.step.end_phase(phase, *self.read())
+
+
+@contextlib.contextmanager
+def allocator_limit(device: torch.device, limit: int | None) -> Iterator[None]:
+    """CUDA's allocator then frees its cache, or runs out of memory, as on a smaller GPU."""
+    if limit is None:
+        yield
+        return
+    total = torch.cuda.get_device_properties(device).total_memory
+    torch.cuda.set_per_process_memory_fraction(min(1.0, limit / total), device)
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0, device)
 
 
 def from_allocations(start: int, events: Iterable[int | str]) -> StepMemory:

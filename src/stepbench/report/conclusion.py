@@ -69,7 +69,7 @@ def _one_group(group: Sequence[Row], labels: Labels) -> str:
         assert winner.versus_baseline is not None
         unchecked = "; its mathematics could not be checked" if winner.check.verdict == "skipped" else ""
         against = "the non-finite baseline" if baseline.failed_check else "the baseline"
-        gain = f"{with_interval(winner.versus_baseline)} as fast as {against}{_memory(winner)}"
+        gain = f"{with_interval(winner.versus_baseline)} as fast as {against}{memory_clause(winner)}"
         return f"{name(winner)} gains most{' of those' if failed else ''}{failed}: {gain}{unchecked}"
     if not candidates:
         return "nothing can be recommended: every row but the baseline failed the check"
@@ -88,7 +88,7 @@ def _one_group(group: Sequence[Row], labels: Labels) -> str:
     return f"no row{failed} is faster than the baseline, {name(baseline)}{trade}"
 
 
-def _memory(row: Row) -> str:
+def memory_clause(row: Row) -> str:
     saved = row.versus_baseline.memory_saved if row.versus_baseline else None
     if saved is None or abs(saved) < 0.005:
         return ""

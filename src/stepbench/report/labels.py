@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from stepbench.axes import AXES, group_key
 from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core.numbers import figure
-from stepbench.core.results import Row, Speedup, Timing
+from stepbench.core.results import Row, Speedup, Timing, Variant
 
 _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
@@ -23,12 +23,12 @@ def groups(rows: Sequence[Row]) -> list[list[Row]]:
     return list(found.values())
 
 
-def _columns(row: Row) -> dict[tuple[str, str], str]:
+def _columns(variant: Variant) -> dict[tuple[str, str], str]:
     """By axis and key. A value that does not apply to the row is left out."""
     return {
         (name, key): text
         for name, axis in AXES.items()
-        for key, text in axis.columns(row.variant.get(name)).items()
+        for key, text in axis.columns(variant.get(name)).items()
         if text is not None and (name, text) != ("phases", OPTIMIZER_ALONE)
     }
 
@@ -37,12 +37,18 @@ def _term(axis: str, key: str, text: str) -> str:
     return text if AXES[axis].self_explaining else f"{key.replace('_', '-') if key == axis else key}={text}"
 
 
+def differences(variant: Variant, other: Variant) -> str:
+    """What sets the first apart."""
+    theirs = _columns(other)
+    return " ".join(_term(*key, text) for key, text in _columns(variant).items() if theirs.get(key) != text)
+
+
 class Labels:
     """Names each row by what sets it apart from the rows that it is compared with."""
 
     def __init__(self, rows: Sequence[Row]) -> None:
         self._numbers = {row.id: number for number, row in enumerate(rows, 1)}
-        self._columns = {row.id: _columns(row) for row in rows}
+        self._columns = {row.id: _columns(row.variant) for row in rows}
         self._varying = {column for group in groups(rows) for column in self._differing(group)}
         # It follows --compile, unless it is an axis of its own.
         if not any(

@@ -1,6 +1,6 @@
 """What a table cannot hold: failures, warnings, advice and the cost of compiling."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stepbench.core.numbers import figure
 from stepbench.core.results import SINGLE_PROCESS, Row
@@ -12,11 +12,25 @@ def notes(
     rows: Sequence[Row], labels: Labels, of_good_row: Callable[[Row, Labels], Iterator[str]] | None = None
 ) -> list[tuple[str, str]]:
     """Pairs of row numbers and text. Rows with the same note share one."""
+    return numbered(
+        (
+            (row.id, text)
+            for row in rows
+            for text in (
+                (of_good_row or _measured)(row, labels)
+                if row.status == "ok"
+                else [f"{row.status}: {row.reason}"]
+            )
+        ),
+        labels,
+    )
+
+
+def numbered(texts: Iterable[tuple[str, str]], labels: Labels) -> list[tuple[str, str]]:
+    """From pairs of a row's id and a text."""
     numbers: dict[str, list[int]] = {}
-    for row in rows:
-        good = row.status == "ok"
-        for text in (of_good_row or _measured)(row, labels) if good else [f"{row.status}: {row.reason}"]:
-            numbers.setdefault(text, []).append(labels.number(row.id))
+    for row_id, text in texts:
+        numbers.setdefault(text, []).append(labels.number(row_id))
     return [
         ("all" if len(found) == len(labels) > 2 else _ranges(found), text) for text, found in numbers.items()
     ]

@@ -11,7 +11,7 @@ from rich.text import Text
 
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import Row
-from stepbench.report.labels import Labels, duration
+from stepbench.report.labels import Labels, differences, duration
 from stepbench.report.tables import plain
 from stepbench.study.progress import Listener
 
@@ -70,6 +70,9 @@ class ConsoleProgress(NoticesOnly):
 
     def making(self, row: Row, done: int, rows: int) -> None:
         self._begin(f"[{done + 1}/{rows}] {self._labels.whole(row)}", None)
+
+    def trying(self, stage: str, row: Row, defaults: Row) -> None:
+        self._begin(f"[{stage}] {differences(row.variant, defaults.variant) or 'the defaults'}", None)
 
     def finished(self, row: Row) -> None:
         if row.status != "ok":

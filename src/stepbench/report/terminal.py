@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from rich.console import Console
 
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import Results, Row
+from stepbench.core.results import Results, Row, Tuning
 from stepbench.report.conclusion import conclusion
 from stepbench.report.estimates import print_estimates
 from stepbench.report.graphs import print_graphs
@@ -14,6 +14,7 @@ from stepbench.report.notes import notes
 from stepbench.report.profiles import print_profile
 from stepbench.report.ranks import print_ranks
 from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
+from stepbench.report.tuning import print_space, print_tuning
 from stepbench.report.watch import print_watch
 
 
@@ -23,6 +24,9 @@ def print_results(results: Results, console: Console) -> None:
         return
     if results.command == "watch":
         print_watch(results, console)
+        return
+    if results.tuning:
+        print_tuning(results, console)
         return
     rows = results.rows
     labels = Labels(rows)
@@ -75,7 +79,10 @@ def _print_means(results: Results, labels: Labels, console: Console) -> None:
     print_table(console, columns, [[row for row in results.rows if row.id in means]])
 
 
-def print_plan(rows: Sequence[Row], console: Console) -> None:
+def print_plan(rows: Sequence[Row], console: Console, tuning: Tuning | None = None) -> None:
+    if tuning:
+        print_space(tuning, console)
+        return
     labels = Labels(rows)
     runs = sum(row.status == "ok" for row in rows)
     console.print(plain(f"{runs} row{'s' * (runs != 1)} would run: {labels.shared(rows)}".rstrip(": ")))

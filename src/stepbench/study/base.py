@@ -16,9 +16,9 @@ from stepbench.study.launcher import Launcher
 from stepbench.study.out_file import OutFile, prepare_trace_folder
 from stepbench.study.progress import Listener
 from stepbench.study.request import Request
-from stepbench.study.survey import preload_for_rows, survey
+from stepbench.study.survey import Surveyed, preload_for_rows, survey
 
-_NOT_SAVED = ("out", "trace", "memory_snapshot", "resume", "dry_run")
+_NOT_SAVED = ("out", "emit", "trace", "memory_snapshot", "resume", "dry_run")
 
 
 class GridStudy(abc.ABC):
@@ -57,15 +57,19 @@ class GridStudy(abc.ABC):
             active.deadline = self._deadline
             self._listener.preparing()
             facts, models = survey(self._request, active)
-            planned = grid.plan(self._request, facts, models)
-            for notice in grid.idle_axes(self._request, planned):
-                self._listener.notice(notice)
+            planned = self._plan(facts, models)
             self.results.environment.update(facts.environment)
             self.results.environment["models"] = {
                 one.spec.name: one.facts[0].digest for one in models if one.facts
             }
             self._carry_out(active, facts, planned)
         return self.results
+
+    def _plan(self, facts: Facts, models: list[Surveyed]) -> list[grid.Planned]:
+        planned = grid.plan(self._request, facts, models)
+        for notice in grid.idle_axes(self._request, planned):
+            self._listener.notice(notice)
+        return planned
 
     @abc.abstractmethod
     def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[grid.Planned]) -> None:

@@ -6,6 +6,7 @@ from stepbench.study.estimates import EstimateStudy
 from stepbench.study.graphs import GraphStudy
 from stepbench.study.profiles import ProfileStudy
 from stepbench.study.runner import Study
+from stepbench.study.tuning.study import TuneStudy
 
 STUDY_OF: dict[Command, type[GridStudy]] = {
     "run": Study,
@@ -13,4 +14,5 @@ STUDY_OF: dict[Command, type[GridStudy]] = {
     "estimate": EstimateStudy,
     "graph": GraphStudy,
     "profile": ProfileStudy,
+    "tune": TuneStudy,
 }

@@ -96,7 +96,7 @@ class Launcher:
         environment = {}
         if isinstance(job, StepJob):
             # Each row has its own, so its compile time does not depend on the rows before it.
-            cache = self._scratch / f"cache-{job.id[-10:]}"
+            cache = self._scratch / f"cache-{(getattr(job, 'cache', None) or job.id)[-10:]}"
             environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
             self._warm.add(job.id)
         elif getattr(job, "target", None):

@@ -11,7 +11,7 @@ from stepbench.core.results import Results
 from stepbench.core.store import load
 
 # Rows that were measured under different values of these cannot stand side by side.
-_SAME_SETTINGS = ("seed", "weights")
+_SAME_SETTINGS = ("seed", "weights", "gpu", "gpu_memory", "memory_budget", "train_steps")
 _SAME_ENVIRONMENT = ("device_name", "torch", "transformers", "threads")
 
 
@@ -77,7 +77,10 @@ class OutFile:
 
     def take(self, draft: Path) -> str:
         """Returns the file's path."""
-        self._write(lambda path: write_atomically(path, draft.read_bytes()))
+        return self.put(draft.read_bytes())
+
+    def put(self, content: str | bytes) -> str:
+        self._write(lambda path: write_atomically(path, content))
         return str(self._path)
 
     def _write(self, write: Callable[[Path], None]) -> None:

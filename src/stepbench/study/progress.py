@@ -27,6 +27,9 @@ class Listener:
     def making(self, row: Row, done: int, rows: int) -> None:
         """The estimates for a row begin, or its trace."""
 
+    def trying(self, stage: str, row: Row, defaults: Row) -> None:
+        """A process of a search begins."""
+
     def hopeless(self, estimate: Row, capacity: int) -> None:
         """A row that is about to be measured is sure to run out of memory."""
 

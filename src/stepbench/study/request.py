@@ -31,6 +31,7 @@ class Request:
     models: list[ModelSpec]
     axes: dict[str, list[Any]]  # only those that the user named
     settings: Settings
+    auto_batch: bool = False
 
     @property
     def target(self) -> gpus.Target | None:
@@ -56,8 +57,12 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
 
     axes: dict[str, list[Any]] = {}
     settings: dict[str, Any] = {}
+    batch = {**filed, **given}.get("batch")
+    auto_batch = (
+        command == "tune" and batch is not None and list(map(parse.word, parse.listed(batch))) == ["auto"]
+    )
     for name, raw in {**filed, **given}.items():
-        if name == "models":
+        if name == "models" or (name == "batch" and auto_batch):
             continue
         if name not in known:
             raise unknown("option", name, known)
@@ -83,7 +88,9 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
             )
     specs = list(dict.fromkeys(spec for model in models for spec in expand(str(model))))
     require_small_grid([len(specs), *map(len, axes.values())])
-    request = Request(command, specs, axes, Settings(**settings))
+    request = Request(command, specs, axes, Settings(**settings), auto_batch)
+    if command == "tune":
+        _require_one_job(request)
     if command == "profile":
         _require_one_variant(request)
     if request.values("parallel") == ["none"] and request.values("world_size") != [1]:
@@ -103,6 +110,19 @@ def _require_one_search(request: Request) -> None:
         raise UsageError("give --min-gpus first, and then --max-batch with the --world-size that it finds.")
     if settings.min_gpus and "world_size" in request.axes:
         raise UsageError("--min-gpus finds the world size, so leave out --world-size.")
+
+
+def _require_one_job(request: Request) -> None:
+    fixed = [
+        name for name in request.axes if (AXES[name].separates and name != "batch") or name == "memory_budget"
+    ]
+    several, settings = [flag(name) for name in fixed if len(request.axes[name]) > 1], request.settings
+    if several or len(request.models) > 1:
+        raise UsageError(f"tune takes one {f'value for {several[0]}' if several else 'model'}.")
+    if settings.global_batch and "accumulate" in request.axes:
+        raise UsageError("--global-batch sets the accumulation, so leave out --accumulate.")
+    if settings.train_steps and settings.objective == "memory":
+        raise UsageError("--train-steps counts time, which --objective memory does not.")
 
 
 def _require_one_variant(request: Request) -> None:

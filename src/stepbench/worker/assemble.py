@@ -20,7 +20,7 @@ from stepbench.worker.parallel_step import InTurnStep, ReplicatedStep, Whole
 from stepbench.worker.rank_workload import build, take_own_batch
 from stepbench.worker.step import Step
 from stepbench.worker.team import ALONE, Team
-from stepbench.workloads.structure import enter_train_mode, repeated_blocks, transformers_models
+from stepbench.workloads.structure import enter_train_mode, names_within, repeated_blocks, transformers_models
 from stepbench.workloads.workload import OWN_FUNCTION, Workload
 
 _WRONG_INPUTS = f"The model may need other inputs than stepbench made for it. {OWN_FUNCTION}"
@@ -68,7 +68,13 @@ def assemble(
     if parallel.has_ranks(variant):
         take_own_batch(workload, spec, variant, settings, device, team)
     if variant["checkpointing"] == "on":
-        checkpointing.apply(transformers_models(model), blocks)
+        switch, switched = checkpointing.apply(transformers_models(model), blocks)
+        if switched:
+            workload.observed["checkpointed"] = {"switch": switch, "models": names_within(model, switched)}
+    if variant["compile"] == "blocks" or (variant["checkpointing"] == "on" and not switched):
+        parents = dict.fromkeys(name.rpartition(".")[0] for name in names_within(model, blocks))
+        classes = sorted({type(block).__name__ for block in blocks})
+        workload.observed["blocks"] = {"parents": list(parents), "classes": classes}
     runner = compile.apply(model, blocks, variant["compile"], variant["fullgraph"])
     whole = Whole(model, workload.loss_fn)
     if variant["parallel"] == "fsdp":
@@ -99,6 +105,12 @@ def assemble(
         observed["inputs"] = {name: list(x.shape) for name, x in step.batch.items() if torch.is_tensor(x)}
     if updater and own_optimizer:
         observed["own_optimizer"] = True
+    elif updater:
+        observed["optimizer_call"] = optimizer.call_of(
+            updater, variant["optimizer_arg"], variant["optimizer_impl"]
+        )
+    if len(step.modules) > 1:
+        observed["loss_is_a_module"] = True
     if train.is_lora(variant["train"]):
         observed["lora_targets"] = train.lora_targets(model)
     if variant["compile"] == "blocks":
@@ -124,14 +136,15 @@ def _step_class(variant: Variant, whole: Whole, in_turn: list[Any] | None) -> Ca
     return functools.partial(FastStep, mode=mode)
 
 
+def trained_weights(model: torch.nn.Module, workload: Workload) -> list[torch.nn.Parameter]:
+    return [weight for weight in Whole(model, workload.loss_fn).parameters() if weight.requires_grad]
+
+
 def _make_optimizer(
     model: torch.nn.Module, workload: Workload, variant: Variant, device: torch.device
 ) -> torch.optim.Optimizer:
     """The flags' optimizer, else the function's, else the default. Records the choice in `variant`."""
-    owners = torch.nn.ModuleList(
-        part for part in (model, workload.loss_fn) if isinstance(part, torch.nn.Module)
-    )
-    weights = [weight for weight in owners.parameters() if weight.requires_grad]
+    weights = trained_weights(model, workload)
     if variant["optimizer"] is None:
         if workload.make_optimizer:
             theirs = workload.make_optimizer(model, weights)

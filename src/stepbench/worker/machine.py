@@ -53,6 +53,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "torch": str(torch.__version__),
         "transformers": installed("transformers"),
         "peft": installed("peft"),
+        "flash_attn": installed("flash-attn"),
         "platform": platform.platform(),
         "cpu": cpu_name(),
         "cpu_cores": len(usable_cores()),

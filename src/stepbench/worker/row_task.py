@@ -12,6 +12,7 @@ from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core.job import Outcome, RowJob
 from stepbench.core.results import Fingerprint, Row
 from stepbench.meters import compiler
+from stepbench.meters.memory import allocator_limit
 from stepbench.meters.nvml import Gpu
 from stepbench.worker.assemble import Assembly, assemble, backends
 from stepbench.worker.communication import record_communication
@@ -43,7 +44,8 @@ def run_row(job: RowJob, team: Team = ALONE) -> Iterator[Outcome]:
     with backends(job.variant, device):
         row, timed_model = None, None
         if job.task == "time":
-            row, timed_model = _measure(job, _assemble(job, device, team), gpu)
+            with allocator_limit(device, job.allocator_bytes):
+                row, timed_model = _measure(job, _assemble(job, device, team), gpu)
             # In a container, NVML may list no processes while their memory still shows.
             if taken and taken > _BUSY_GPU_BYTES and BUSY_GPU not in row.warnings:
                 row.warnings.append(BUSY_GPU)

@@ -59,6 +59,11 @@ def timm_attention_layers(model: nn.Module) -> list[Any]:
     return [module for module in model.modules() if isinstance(vars(module).get("fused_attn"), bool)]
 
 
+def names_within(model: nn.Module, parts: list[Any]) -> list[str]:
+    wanted = set(parts)
+    return [name for name, module in model.named_modules() if module in wanted]
+
+
 def parameter_names(model: nn.Module) -> list[str]:
     return [name for name, _ in model.named_parameters(remove_duplicate=False)]
 

@@ -1,0 +1,68 @@
+"""`stepbench.build`: the model, batch and loss of a row, in the caller's own process."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from stepbench.axes import train as train_axis
+from stepbench.core.errors import UsageError
+from stepbench.core.job import MachineJob, ModelJob
+from stepbench.study import grid
+from stepbench.study.request import make_request
+from stepbench.study.survey import Surveyed
+from stepbench.worker import rank_workload
+from stepbench.worker.assemble import trained_weights
+from stepbench.worker.describe import describe_machine, describe_model
+from stepbench.workloads.structure import enter_train_mode
+
+
+def build(
+    model: str | Path,
+    *,
+    batch: int | None = None,
+    seq: int | None = None,
+    image_size: int | None = None,
+    audio_seconds: float | None = None,
+    padding: float | None = None,
+    precision: str | None = None,
+    attention: str | None = None,
+    train: str | None = None,
+    set: Mapping[str, Any] | None = None,
+    device: object = None,
+    seed: int | None = None,
+    weights: str | None = None,
+    trust_remote_code: bool | None = None,
+) -> tuple[nn.Module, Any, Callable[[Any, Any], torch.Tensor], torch.optim.Optimizer | None]:
+    """Return `(model, batch, loss_fn, optimizer)` as `stepbench run` builds them, after seeding torch.
+
+    The keywords are its flags, with one value each. Of `precision` only the weights' type applies. The
+    optimizer is the model's own, and None unless a function or TorchBench brings one.
+    """
+    options = dict(locals())
+    options["set"] = {key: [value] for key, value in set.items()} if set else None
+    request = make_request([options.pop("model")], options)
+    if len(request.models) > 1 or any(len(values) > 1 for values in request.axes.values()):
+        raise UsageError("build takes one model, and one value for each keyword.")
+    if ":" in (attention or "") and "/" not in (attention or ""):
+        raise UsageError('give attention="sdpa", and choose its kernel with torch.nn.attention.sdpa_kernel.')
+
+    settings, (spec,) = request.settings, request.models
+    facts = describe_machine(MachineJob(settings=settings, optimizers=["adamw"], optimizer_args=[{}]))
+    described = describe_model(ModelJob(settings=settings, model=spec, sets=request.values("set"), fed=True))
+    (planned,) = grid.plan(
+        request, facts, [Surveyed(dataclasses.replace(spec, kind=described.kind), described.facts)]
+    )
+    workload = rank_workload.build(planned.model, planned.variant, settings, torch.device(facts.device))
+    enter_train_mode(workload.model)
+    adapted = train_axis.apply(workload.model, planned.variant["train"])
+    make = workload.make_optimizer
+    return (
+        adapted,
+        workload.batch,
+        workload.loss_fn,
+        make(adapted, trained_weights(adapted, workload)) if make else None,
+    )

@@ -1,0 +1,1 @@
+"""`tune`: the search for the best set-up of one model."""

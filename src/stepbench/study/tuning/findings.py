@@ -1,0 +1,78 @@
+"""What the trials show beside the winner: what each change gave, the frontier, and why the rest lost."""
+
+import itertools
+import math
+from collections.abc import Iterator
+
+from stepbench.core.results import Contribution, Row
+from stepbench.study.tuning.goal import log_ms_a_sample
+from stepbench.study.tuning.search import Search
+from stepbench.study.tuning.space import Choice
+from stepbench.study.tuning.trial import Trial
+
+_WITHIN_NOISE = 0.02
+
+
+def path(baseline: Trial, winner: Trial) -> Iterator[Choice]:
+    """The set-ups between them, a change at a time. Compiling comes last, so that they are cheap to try."""
+    choice = baseline.choice
+    for name in sorted(choice, key=lambda name: (name == "compile", name != "checkpointing")):
+        if choice[name] != winner.choice[name]:
+            choice = choice | {name: winner.choice[name]}
+            yield choice
+
+
+def contributions(search: Search, baseline: Trial, winner: Trial) -> list[Contribution]:
+    """A change after which the step could not be measured is counted with the next."""
+    tried = (search.trials.get(search.space.planned(choice).id) for choice in path(baseline, winner))
+    chain = dict.fromkeys([baseline, *(trial for trial in tried if trial and trial.row.status == "ok")])
+    return between([trial.row for trial in chain])
+
+
+def between(rows: list[Row]) -> list[Contribution]:
+    found = []
+    for before, after in itertools.pairwise(rows):
+        changes = {name: value for name, value in after.variant.items() if value != before.variant[name]}
+        old, new = before.memory.peak_bytes, after.memory.peak_bytes
+        speedup = math.exp(log_ms_a_sample(before) - log_ms_a_sample(after))
+        saved = 1 - new / old if old and new else None
+        found.append(Contribution(changes=changes, row=after.id, speedup=speedup, memory_saved=saved))
+    return found
+
+
+def frontier(search: Search) -> list[str]:
+    """Of the sound trials, those that no other beats in both time and memory, from the fastest on."""
+    rows = (trial.row for trial in search.trials.values())
+    sound = [row for row in rows if row.status == "ok" and not row.failed_check and row.memory.peak_bytes]
+    ids, least = [], math.inf
+    for row in sorted(sound, key=log_ms_a_sample):
+        if row.memory.peak_bytes and row.memory.peak_bytes < least * (1 - _WITHIN_NOISE / 2):
+            ids.append(row.id)
+            least = row.memory.peak_bytes
+    return ids
+
+
+def why_lost(search: Search, leader: Trial | None, winner: Trial | None) -> dict[str, str]:
+    """The two differ if the leader's gain did not hold."""
+    return {key: _why(search, trial, leader) for key, trial in search.trials.items() if trial is not winner}
+
+
+def _why(search: Search, trial: Trial, leader: Trial | None) -> str:
+    row, goal, standings = trial.row, search.goal, search.standings()
+    if row.status != "ok":
+        return f"{row.reason}" if row.source == "estimated" else f"{row.status}: {row.reason}"
+    if row.failed_check:
+        return f"{row.check.verdict}: {row.check.reason}"
+    if trial.excess or not leader or not standings.baseline:
+        return trial.excess or ""
+    if trial is leader:
+        return "it led the trials, but the proof did not show a gain."
+    behind = math.exp(standings.cost(trial) - standings.cost(leader)) - 1
+    if behind < -_WITHIN_NOISE:
+        return "it was tried only after the proof. --resume would take it up."
+    if behind <= _WITHIN_NOISE:
+        return f"it is within {_WITHIN_NOISE:.0%} of the leader."
+    if not goal.wants_speed:
+        return f"it needs {behind:.0%} more memory than the leader."
+    what = "its job, with the start," if goal.train_steps else "it"
+    return f"{what} takes {behind:.0%} longer than the leader."

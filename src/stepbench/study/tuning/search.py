@@ -1,0 +1,128 @@
+"""The search: cheap trials, then costly ones, with more processes wherever it is close."""
+
+import math
+import time
+from collections.abc import Callable
+
+from stepbench.axes import group_key
+from stepbench.core.results import Row
+from stepbench.core.stats import MIN_ROUNDS
+from stepbench.study.check import check_group
+from stepbench.study.tuning.bench import Bench
+from stepbench.study.tuning.goal import Goal
+from stepbench.study.tuning.moves import Moves
+from stepbench.study.tuning.space import Choice, Space
+from stepbench.study.tuning.standings import Standings
+from stepbench.study.tuning.trial import Trial, is_costly
+
+_FOR_CHEAP_TRIALS = 0.3  # of the time limit, while costly ones wait
+_TRIAL_AND_PROOF = 2.5  # a costly trial that wins needs this many times its own time, in all
+_LEAST_COSTLY = 3.0  # times a cheap trial
+_SAFETY = 1.15
+
+
+class Search:
+    def __init__(
+        self,
+        space: Space,
+        goal: Goal,
+        bench: Bench,
+        deadline: float,
+        rounds: int | None,
+        save: Callable[[], None],
+    ) -> None:
+        self.space, self.goal, self._bench, self._save = space, goal, bench, save
+        self._deadline, self._rounds = deadline, rounds or MIN_ROUNDS
+        self._cheap_until = time.monotonic() + _FOR_CHEAP_TRIALS * self.seconds_left()
+        self.trials: dict[str, Trial] = {}
+
+    def seconds_left(self) -> float:
+        return self._deadline - time.monotonic()
+
+    def standings(self) -> Standings:
+        return Standings(list(self.trials.values()), self.goal)
+
+    def moves(self) -> Moves:
+        return Moves(self.space, self.goal, self.trials, self.standings())
+
+    def run(self) -> None:
+        """Until nothing is left that may win, or only the time to prove the leader."""
+        while self._take_a_step():
+            self._save()
+
+    def _take_a_step(self) -> bool:
+        standings, choices = self.standings(), self.moves().open
+        costly = [one for one in choices if is_costly(self.space.planned(one).variant)]
+        cheap = [one for one in choices if one not in costly]
+        races = standings.to_repeat()
+        steps: list[tuple[Choice | Trial, ...]] = [
+            (*cheap, *(trial for trial in races if not trial.is_costly)),
+            tuple(costly),
+        ]
+        if standings.leader and time.monotonic() > self._cheap_until:
+            steps.reverse()
+        for step in (*steps[0], *steps[1], *races):
+            if isinstance(step, Trial):
+                if step.later_s * _SAFETY < (spare := self._spare(standings)):
+                    self._repeat(step, spare)
+                    return True
+            elif seconds := self._allowance(step, standings):
+                self.try_out(step, seconds)
+                return True
+        return False
+
+    def _spare(self, standings: Standings) -> float:
+        """What is left after the leader's proof."""
+        leader, baseline = standings.leader, standings.baseline
+        if not (leader and baseline):
+            return self.seconds_left()
+        proof = leader.first_s + (self._rounds - 1) * leader.later_s + self._rounds * baseline.later_s
+        return self.seconds_left() - _SAFETY * proof
+
+    def _allowance(self, choice: Choice, standings: Standings) -> float:
+        """The seconds that a first process may take. 0 if it is not likely to finish in them."""
+        seconds, baseline = self._spare(standings), standings.baseline
+        if not (baseline and standings.leader):
+            return max(0.0, seconds)
+        variant = self.space.planned(choice).variant
+        alike = [
+            trial.first_s
+            for trial in self.trials.values()
+            if trial.row.processes and trial.planned.variant["compile"] == variant["compile"]
+        ]
+        if not is_costly(variant):
+            return seconds if seconds > min(alike, default=baseline.first_s) else 0
+        seconds = min(seconds, (self.seconds_left() - self._rounds * baseline.later_s) / _TRIAL_AND_PROOF)
+        if seconds < min(alike, default=_LEAST_COSTLY * baseline.first_s):
+            return 0
+        if self.goal.train_steps and self.goal.wants_speed:  # one that compiles for longer cannot win
+            return min(seconds, math.exp(standings.cost(standings.leader)) + _LEAST_COSTLY * baseline.first_s)
+        return seconds
+
+    def try_out(self, choice: Choice, seconds: float) -> Trial:
+        """A costly one is checked only if it leads in the end, since the check may compile it again."""
+        planned, began = self.space.planned(choice), time.monotonic()
+        row = self._bench.first(planned, seconds, fingerprint=not is_costly(planned.variant))
+        if row.status == "ok" and not (row.fingerprint or row.failed_check):
+            row.check.reason = "it would be checked in the proof."
+        trial = self.add(choice, row)
+        trial.seconds.append(time.monotonic() - began)
+        return trial
+
+    def add(self, choice: Choice, row: Row) -> Trial:
+        excess = self.goal.excess(row) if row.status == "ok" else None
+        trial = self.trials[row.id] = Trial(choice, self.space.planned(choice), row, excess)
+        if row.fingerprint and not trial.is_costly:
+            key = group_key(row.model, row.variant)
+            rows = (one.row for one in self.trials.values() if not one.is_costly)
+            check_group(
+                [one for one in rows if one.status == "ok" and group_key(one.model, one.variant) == key]
+            )
+        return trial
+
+    def _repeat(self, trial: Trial, seconds: float) -> None:
+        began = time.monotonic()
+        row = self._bench.process("again", trial.planned, trial.row, seconds, fingerprint=False)
+        trial.seconds += [trial.first_s] * (not trial.seconds) + [time.monotonic() - began]
+        if row.status != "timeout":
+            trial.row = row

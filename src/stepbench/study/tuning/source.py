@@ -1,0 +1,31 @@
+"""Pieces of Python source. Every value goes in through repr, so that none can become code."""
+
+import textwrap
+from collections.abc import Mapping
+from typing import Any
+
+from stepbench.axes import attention
+
+_WIDTH = 100
+
+
+def literals(values: Mapping[str, Any]) -> dict[str, str]:
+    return {key: repr(value) for key, value in values.items()}
+
+
+def call(start: str, arguments: list[str], keywords: Mapping[str, str]) -> str:
+    words = [*arguments, *(f"{key}={value}" for key, value in keywords.items())]
+    if len(line := f"{start}({', '.join(words)})") <= _WIDTH:
+        return line
+    return "\n".join([f"{start}(", *(f"    {word}," for word in words), ")"])
+
+
+def within(header: str | None, *lines: str) -> str:
+    """Without a header, the lines as they are."""
+    body = "\n".join(lines)
+    return f"{header}\n{textwrap.indent(body, '    ')}" if header else body
+
+
+def with_kernels(chosen: str | None, code: str) -> str:
+    names = [f"SDPBackend.{attention.SDPA_KERNELS[name]}" for name in attention.allowed_kernels(chosen)]
+    return within(f"with sdpa_kernel([{', '.join(names)}]):" if names else None, code)

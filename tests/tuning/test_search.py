@@ -1,0 +1,189 @@
+"""The search itself, against known costs."""
+
+import random
+import time
+
+import pytest
+from fake_launcher import GB, SPEEDS, FakeLauncher
+from helpers import rendered
+
+import stepbench
+from stepbench.study.progress import Listener
+from stepbench.study.request import make_request
+from stepbench.study.tuning.study import TuneStudy
+
+
+@pytest.fixture
+def tune(monkeypatch):
+    def search(launcher=None, **options):
+        launcher = search.launcher = launcher or FakeLauncher()
+        with monkeypatch.context() as patch:
+            patch.setattr(time, "monotonic", launcher.clock.monotonic)
+            search.study = TuneStudy(make_request(["gpt2"], options, "tune"), Listener())
+            results = search.study.run(launcher)
+        assert not results.rows or max(map(len, rendered(results).splitlines())) <= 80
+        return results
+
+    return search
+
+
+def chosen(results, *axes):
+    return tuple(results.best.variant[axis] for axis in axes)
+
+
+def timed(launcher, **values):
+    return [job for job in launcher.jobs if job.task == "time" and values.items() <= job.variant.items()]
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_it_comes_near_the_whole_grids_best_in_a_fraction_of_its_time(tune, seed):
+    rng = random.Random(seed)
+    speeds = {
+        axis: {value: speed * rng.uniform(0.8, 1.25) for value, speed in of.items()}
+        for axis, of in SPEEDS.items()
+    }
+    speeds["attention"]["sdpa:cudnn"] = speeds["attention"]["sdpa"]  # the same kernel
+    speeds["checkpointing"] = SPEEDS["checkpointing"]
+    speeds["compile"]["default"] = min(speeds["compile"]["default"], speeds["compile"]["reduce-overhead"])
+    launcher = FakeLauncher(seed, noise=0.02, speeds=speeds)
+    results = tune(launcher, rounds=3)
+    grid = [row.variant for row in tune.study.planned_rows]
+    assert launcher.step_ms(results.best.variant) <= 1.03 * min(map(launcher.step_ms, grid))
+    assert (
+        launcher.now
+        <= sum(launcher.seconds(one, True) + 2 * launcher.seconds(one, False) for one in grid) / 3
+    )
+
+
+def test_the_gain_is_from_fresh_processes_and_is_split_among_the_changes(tune):
+    results = tune()
+    best, tuning = results.best, results.tuning
+    assert chosen(results, "attention", "compile", "checkpointing") == ("sdpa:flash", "step", "off")
+    assert best.versus_baseline.low < 2.4 * 1.06 < best.versus_baseline.high and best.check.verdict == "match"
+    seen = {process.step_ms[0] for row in results.rows for process in row.processes}
+    assert not seen & {process.step_ms[0] for row in tuning.final for process in row.processes}
+    gains = [(one.changes, one.speedup) for one in tuning.contributions]
+    assert gains == [
+        ({"attention": "sdpa:flash"}, pytest.approx(1.06, rel=0.03)),
+        ({"compile": "step"}, pytest.approx(2.4, rel=0.03)),
+    ]
+    assert tuning.frontier[0] == best.id and set(tuning.lost) == {row.id for row in results.rows} - {best.id}
+    assert "checkpointing=on" in tuning.skipped and not timed(
+        tune.launcher, compile="step", checkpointing="on"
+    )
+    modes = [job.variant["compile"] for job in timed(tune.launcher)]
+    assert modes.index("step") > modes.index("cudagraph") and "The winner is" in rendered(results)
+
+
+def test_equal_set_ups_rarely_beat_the_baseline(tune):
+    flat = {axis: dict.fromkeys(of, 1) for axis, of in SPEEDS.items()}
+    found = [tune(FakeLauncher(seed, noise=0.05, speeds=flat), compile="off") for seed in range(40)]
+    beaten = [results for results in found if results.best.versus_baseline]
+    assert len(beaten) <= 2
+    assert all("Nothing is shown to beat" in rendered(one) for one in found if one not in beaten)
+
+
+@pytest.mark.parametrize("fault", ["mismatch", "non-finite", "crashed"])
+@pytest.mark.parametrize(("axis", "value"), [("compile", "step"), ("attention", "sdpa:flash")])
+def test_a_faulty_set_up_never_wins(tune, axis, value, fault):
+    results = tune(FakeLauncher(faults={(axis, value): fault}))
+    expected = (
+        {"attention": "sdpa:flash", "compile": "reduce-overhead"}
+        if axis == "compile"
+        else {"compile": "step"}
+    )
+    assert results.best.variant[axis] != value and expected.items() <= results.best.variant.items()
+    assert any(why.startswith(fault) for why in results.tuning.lost.values())
+
+
+def test_a_flag_pins_or_restricts_its_axis(tune):
+    results = tune(attention="sdpa", compile="off,default", precision="bf16-true")
+    assert set(results.tuning.space) == {"compile", "optimizer_impl", "checkpointing"}
+    tried = {
+        tuple(job.variant[axis] for axis in ("attention", "precision", "batch")) for job in tune.launcher.jobs
+    }
+    assert tried == {("sdpa", "bf16-true", 8)} and chosen(results, "compile") == ("default",)
+
+
+def test_under_a_cap_estimates_prune_and_compiling_makes_room(tune):
+    results = tune(batch=32, gpu_memory="24GB")
+    assert results.rows[0].source == "estimated" and not timed(
+        tune.launcher, compile="off", checkpointing="off"
+    )
+    assert chosen(results, "compile", "checkpointing") == ("step", "off")
+    assert results.best.memory.process_bytes <= 24 * GB and "baseline is row 2" in rendered(results).replace(
+        "\n", " "
+    )
+
+
+def test_the_batch_grows_as_far_as_it_fits(tune):
+    assert chosen(tune(batch="auto", gpu_memory="24GB"), "batch", "compile", "checkpointing") == (
+        32,
+        "step",
+        "off",
+    )
+
+
+def test_a_global_batch_trades_the_micro_batch_against_accumulation(tune):
+    results = tune(global_batch=96, gpu_memory="8GB", compile="off")
+    assert {job.variant["batch"] * job.variant["accumulate"] for job in tune.launcher.jobs} == {96}
+    fitting = [row.variant for row in tune.study.planned_rows if tune.launcher.peak(row.variant) <= 7 * GB]
+    assert tune.launcher.step_ms(results.best.variant) <= 1.03 * min(map(tune.launcher.step_ms, fitting))
+
+
+def test_the_smallest_footprint(tune):
+    results = tune(objective="memory")
+    assert results.best.memory.peak_bytes == min(
+        tune.launcher.peak(row.variant) for row in tune.study.planned_rows
+    )
+    assert chosen(results, "compile") == ("step",)  # of those that are as small, the fastest
+
+
+@pytest.mark.parametrize(("steps", "mode"), [(20, "cudagraph"), (300, "cudagraph"), (5000, "step")])
+def test_a_short_job_is_not_told_to_compile(tune, steps, mode):
+    assert chosen(tune(train_steps=steps), "compile") == (mode,)
+    assert bool(timed(tune.launcher, compile="step")) == (steps > 20)
+    assert len({job.cache for job in timed(tune.launcher)}) > 1  # so each compile time is a cold one
+
+
+def test_nothing_fits(tune):
+    results = tune(gpu_memory="1GB")
+    assert results.best is None and not timed(tune.launcher) and "No set-up" in rendered(results)
+
+
+@pytest.mark.parametrize("limit", [5, 20, 60, 120, 200, 300])
+def test_it_keeps_to_the_time_limit_and_leaves_time_for_the_proof(tune, limit):
+    results = tune(time_limit=limit)
+    assert tune.launcher.now <= limit and results.best
+    assert results.tuning.proven or limit < 60
+    assert chosen(results, "compile") == ("step",) or limit < 200
+
+
+@pytest.mark.parametrize("after", [4, 11, 17])
+def test_an_interrupted_search_has_an_answer_and_resumes(tune, tmp_path, after):
+    out = tmp_path / "t.json"
+    whole = tune(FakeLauncher(noise=0))
+    processes = len(timed(tune.launcher))
+    with pytest.raises(KeyboardInterrupt):
+        tune(FakeLauncher(noise=0, interrupt_at=after), out=out)
+    partial, done = stepbench.load(out), len(timed(tune.launcher)) - 1
+    assert partial.best and not partial.tuning.proven and "o far" in rendered(partial)
+    assert tune(FakeLauncher(noise=0), out=out, resume=True).best.id == whole.best.id
+    assert done + len(timed(tune.launcher)) == processes
+    with pytest.raises(stepbench.UsageError, match="its gpu_memory"):
+        tune(out=out, resume=True, gpu_memory="40GB")
+
+
+@pytest.mark.parametrize(
+    ("options", "said"),
+    [
+        ({"seq": "128,256"}, "one value for --seq"),
+        ({"global_batch": 8, "accumulate": 2}, "leave out --accumulate"),
+        ({"global_batch": 8, "batch": 3}, "does not divide"),
+        ({"objective": "memory", "train_steps": 5}, "counts time"),
+        ({"emit": "same", "out": "same"}, "would replace"),
+    ],
+)
+def test_bad_requests(tune, options, said):
+    with pytest.raises(stepbench.UsageError, match=said):
+        tune(**options)
