@@ -60,6 +60,7 @@ TWO_RANKS = [
         },
     ),
     ("GPT-2, 2 layers", "gpt2", {**SHORT, "set": {"n_layer": 2, "vocab_size": 8001, **NO_DROPOUT}}),
+    # The CPU's kernels take scratch memory here, which is no part of an estimate for a GPU.
     ("timm's resnet18", "timm:resnet18", {"batch": 2, "image_size": 64}),
 ]
 
