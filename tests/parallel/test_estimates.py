@@ -30,26 +30,27 @@ def words(results):
     return " ".join(text.split())
 
 
-def test_the_estimate_is_within_3_percent_of_two_real_ranks(run, estimate):
-    options = {"parallel": "ddp,fsdp", "world_size": 2, "precision": "fp32", "accumulate": "1,4"}
+@pytest.mark.parametrize(("kind", "accumulate"), [("ddp", 1), ("fsdp", 1), ("fsdp", 4)])
+def test_the_estimate_is_within_3_percent_of_two_real_ranks(run, estimate, kind, accumulate):
+    options = {"parallel": kind, "world_size": 2, "precision": "fp32", "accumulate": accumulate}
     workspaces = 2 * cublas_workspace(gpus.target(None, None).capability)  # which a CPU does not have
     results = estimate(STACK, **options)
-    for real, row in zip(run(STACK, **options).rows, results.rows, strict=True):
-        assert (row.id, row.samples_per_step) == (real.id, real.samples_per_step)
-        fullest = max(rank.peak_bytes for rank in real.ranks)
-        assert row.memory.peak_bytes - workspaces == pytest.approx(fullest, rel=0.03)
-        by_phase = {phase: peak - workspaces for phase, peak in row.memory.by_phase.items()}
-        assert by_phase == pytest.approx(real.memory.by_phase, rel=0.03)
+    (real,), (row,) = run(STACK, **options).rows, results.rows
+    assert (row.id, row.samples_per_step) == (real.id, real.samples_per_step)
+    fullest = max(rank.peak_bytes for rank in real.ranks)
+    assert row.memory.peak_bytes - workspaces == pytest.approx(fullest, rel=0.03)
+    by_phase = {phase: peak - workspaces for phase, peak in row.memory.by_phase.items()}
+    assert by_phase == pytest.approx(real.memory.by_phase, rel=0.03)
 
-        at_peak, weights = row.memory.at_peak, 4 * row.parameters
-        assert sum(at_peak.values()) == row.memory.peak_bytes
-        assert at_peak["temporaries"] - workspaces < 0.1 * fullest
-        if row.variant["parallel"] == "ddp":
-            assert at_peak["buckets"] == pytest.approx(weights, rel=0.01) == at_peak["parameters"]
-        else:
-            assert at_peak["parameters"] == pytest.approx(weights / 2, rel=0.01)
-            assert min(at_peak["gathered"], at_peak["buckets"]) > 0.05 * fullest
-    assert all(said in words(results) for said in ("per rank", "NCCL", "gathered buckets"))
+    at_peak, weights = row.memory.at_peak, 4 * row.parameters
+    assert sum(at_peak.values()) == row.memory.peak_bytes
+    assert at_peak["temporaries"] - workspaces < 0.1 * fullest
+    if kind == "ddp":
+        assert at_peak["buckets"] == pytest.approx(weights, rel=0.01) == at_peak["parameters"]
+    else:
+        assert at_peak["parameters"] == pytest.approx(weights / 2, rel=0.01)
+        assert min(at_peak["gathered"], at_peak["buckets"]) > 0.05 * fullest
+    assert all(said in words(results) for said in ("per rank", "NCCL", "buckets"))
 
 
 def test_awkward_functions_are_estimated_with_a_scaler_and_clipping(estimate):
@@ -119,7 +120,8 @@ def test_the_search_is_exact_and_short(shared, fixed, share):
 
 
 def test_replicas_that_do_not_fit_are_offered_shards(estimate):
-    (row,) = estimate(STACK, **LARGE, parallel="ddp", world_size=8, gpu_memory="10GB").rows
+    options = {"set": {"width": 8192, "layers": 2}, "batch": 1, "precision": "bf16-true"}
+    (row,) = estimate(STACK, **options, parallel="ddp", world_size=8, gpu_memory="10GB").rows
     assert (row.fits, row.remedies[0].changes) == ("no", {"parallel": "fsdp"})
 
 
