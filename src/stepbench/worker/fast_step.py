@@ -79,7 +79,8 @@ class FastStep(Step):
 
     def observations(self) -> dict[str, Any]:
         reasons, asked = self._loop.techniques.reasons(), _OF_MODE[self.mode]
-        return {
+        unasked = [name for name in TECHNIQUES if name not in asked]
+        return ({"not_asked_for": unasked} if unasked else {}) | {
             "techniques": [name for name in asked if name not in reasons],
             "left_out": {name: reasons[name] for name in asked if name in reasons},
         }
