@@ -52,6 +52,10 @@ def asks_for_cuda_graphs(mode: str) -> bool:
     return mode in ("reduce-overhead", "max-autotune")
 
 
+def needs_weights_in_place(mode: str) -> bool:
+    return takes_whole_step(mode) or asks_for_cuda_graphs(mode)
+
+
 def apply(model: nn.Module, blocks: Sequence[nn.Module], mode: str, fullgraph: bool) -> nn.Module:
     """The module to call. Compilation itself happens in its first calls."""
     import torch

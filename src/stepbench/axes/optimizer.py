@@ -46,12 +46,13 @@ def _resolve_impl(value: str | None, variant: Variant, context: Context) -> str 
     name = variant["optimizer"]
     if variant["compile"] == "fx":  # the graph has the fused operators in it
         value = None
-    if not name:
-        return None
-    unsharded_only = {"fused"} if variant["parallel"] == "fsdp" and name not in _FUSED_FOR_SHARDS else ()
-    return value or next(
-        one for one in context.facts.optimizers[name].implementations if one not in unsharded_only
-    )
+    return (value or usable(context.facts.optimizers[name].implementations, variant)[0]) if name else None
+
+
+def usable(known: list[str], variant: Variant) -> list[str]:
+    """Those implementations of the row's optimizer that take its weights. Few fused kernels take shards."""
+    lacks_fused = variant["parallel"] == "fsdp" and variant["optimizer"] not in _FUSED_FOR_SHARDS
+    return [one for one in known if not (one == "fused" and lacks_fused)]
 
 
 def _impl_candidates(context: Context) -> list[str | None]:

@@ -23,7 +23,7 @@ MOST_RANKS = 2**16
 
 def _resolve(value: str, variant: Variant, context: Context) -> str:
     mode = variant["compile"]
-    if value == "fsdp" and (compile.takes_whole_step(mode) or compile.asks_for_cuda_graphs(mode)):
+    if value == "fsdp" and compile.needs_weights_in_place(mode):
         raise UnsupportedError(
             f"--compile {mode} needs weights that stay in place, and FSDP2 gathers them anew in each "
             "step. Use --compile blocks."

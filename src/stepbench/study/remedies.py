@@ -4,6 +4,7 @@ import bisect
 from collections.abc import Iterator, Sequence
 
 from stepbench.axes import compile
+from stepbench.axes.optimizer import usable
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS
 from stepbench.core.gpus import CONTEXT_BYTES
@@ -27,7 +28,7 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
     sizes = _micro_batch_sizes(row)
     if sizes and _least_bytes(row, {}) < capacity:  # else the batch is not what stands in the way
         sizes = _micro_batch_sizes(row, smallest_batch(estimate))
-    changes = list(_mildest_first(row, facts, sizes, estimate))
+    changes = list(_mildest_first(row, facts, sizes))
     found: list[list[Variant]] = []
     for change in changes:
         if len(found) < _MOST_LISTED and fits([change]):
@@ -59,19 +60,16 @@ def _micro_batch_sizes(row: Row, least: int = 1) -> list[int]:
     return [size for size in range(least, batch // 2 + 1) if batch % size == 0]
 
 
-def _mildest_first(row: Row, facts: Facts, sizes: list[int], estimate: Estimate) -> Iterator[Variant]:
+def _mildest_first(row: Row, facts: Facts, sizes: list[int]) -> Iterator[Variant]:
     variant, trains = row.variant, has_backward(row.variant["phases"])
     optimizer = None if row.observed.get("own_optimizer") else facts.optimizers.get(variant["optimizer"])
     if optimizer and variant["optimizer_impl"] in ("foreach", "loop"):
-        leanest = "fused" if "fused" in optimizer.implementations else "loop"
-        if variant["parallel"] == "fsdp" and estimate({"optimizer_impl": leanest}).status != "ok":
-            leanest = "loop"  # few fused kernels take shards
+        leanest = "fused" if "fused" in usable(optimizer.implementations, variant) else "loop"
         if leanest != variant["optimizer_impl"]:
             yield {"optimizer_impl": leanest}
     if variant["attention"] in ("eager", "sdpa:math"):
         yield {"attention": "sdpa"}
-    mode = variant["compile"]
-    stays_in_place = compile.takes_whole_step(mode) or compile.asks_for_cuda_graphs(mode)
+    stays_in_place = compile.needs_weights_in_place(variant["compile"])
     if variant["parallel"] == "ddp" and variant["world_size"] > 1 and not stays_in_place:
         yield {"parallel": "fsdp"}
     if sizes:

@@ -98,7 +98,10 @@ def _stand_ins(variant: Variant) -> Iterator[tuple[str, object]]:
     if variant["memory_budget"] != "off":
         yield "memory_budget", "off"
     if variant["optimizer_impl"] in ("compiled", "apex"):
-        yield "optimizer_impl", optimizer.implementations(variant["optimizer"], GPU)[0]
+        yield (
+            "optimizer_impl",
+            optimizer.usable(optimizer.implementations(variant["optimizer"], GPU), variant)[0],
+        )
     if attention.implementation(variant["attention"]) not in _TORCHS_OWN_ATTENTION:
         yield "attention", "sdpa"
 
