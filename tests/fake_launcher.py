@@ -35,7 +35,7 @@ COMPILE_S = {"blocks": 15, "default": 50, "reduce-overhead": 55, "step": 25, "fx
 class FakeLauncher:
     """`faults` maps an axis and value to a status, mismatch or non-finite."""
 
-    start_method, torchrun, deadline = "fork", None, math.inf
+    start_method, torchrun, deadline, digest = "fork", None, math.inf, ""
 
     def __init__(self, seed=0, noise=0.01, speeds=SPEEDS, faults=None, interrupt_at=None):
         self.rng, self.noise, self.speeds, self.faults = random.Random(seed), noise, speeds, faults or {}
@@ -54,6 +54,9 @@ class FakeLauncher:
     def seconds(self, variant, cold):
         return 3 + COMPILE_S.get(variant["compile"], 0) * (1 if cold else 0.25)
 
+    def fault(self, variant):
+        return next((fault for (axis, value), fault in self.faults.items() if variant[axis] == value), None)
+
     def preload(self, modules):
         pass
 
@@ -69,7 +72,9 @@ class FakeLauncher:
                 )
             )
         if job.task == "model":
-            facts = ModelFacts(defaults={"batch": 8, "seq": 1024}, set_keys=[], digest="", attention="sdpa")
+            facts = ModelFacts(
+                defaults={"batch": 8, "seq": 1024}, set_keys=[], digest=self.digest, attention="sdpa"
+            )
             return Outcome(described=Described(kind="preset", facts=[facts], imported=[]))
         self.jobs.append(job)
         if len(self.jobs) == self.interrupt_at:
@@ -88,7 +93,10 @@ class FakeLauncher:
 
     def _estimate(self, job):
         eager = job.variant | {"compile": "off", "memory_budget": "off"}
-        memory = Memory(peak_bytes=self.peak(eager), by_kind={"parameters": 2 * GB})
+        memory = Memory(
+            peak_bytes=self.peak(eager),
+            by_kind={"parameters": 2 * GB, "activations": self.peak(eager) - 2 * GB},
+        )
         observed = {} if eager == job.variant else {"estimated_as": {"compile": "off"}}
         return Outcome(
             row=Row(id=job.id, model="gpt2", variant=job.variant, memory=memory, observed=observed)
@@ -96,7 +104,7 @@ class FakeLauncher:
 
     def _outcome(self, job, cold):
         variant, peak = job.variant, self.peak(job.variant)
-        fault = next((fault for (axis, value), fault in self.faults.items() if variant[axis] == value), None)
+        fault = self.fault(variant)
         if peak > ((job.task == "time" and job.allocator_bytes) or H100.memory_bytes):
             fault = "oom"
         if fault not in (None, "mismatch", "non-finite"):

@@ -126,6 +126,7 @@ def test_training_arguments_are_those_of_this_transformers(tmp_path, monkeypatch
 def test_from_a_function_to_a_script_through_real_workers(launcher, tmp_path):
     ways = {"way": ["slow", "wrong", "quick"]}
     pinned = {"compile": "off", "checkpointing": "off", "attention": "sdpa", "device": "cpu"}
+    pinned |= {"memory_budget": "1MB"}  # which a GPU's workspaces alone would exceed
     options = {**pinned, "set": ways, "rounds": 3, "warmup": 1, "steps": 2, "emit": tmp_path / "train.py"}
     results = TuneStudy(make_request([f"{MODELS}:three_ways"], options, "tune"), Listener()).run(launcher)
     assert results.best.variant["set"] == {"way": "quick"} and results.best.check.verdict == "match"

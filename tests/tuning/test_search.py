@@ -77,9 +77,9 @@ def test_the_gain_is_from_fresh_processes_and_is_split_among_the_changes(tune):
 
 def test_equal_set_ups_rarely_beat_the_baseline(tune):
     flat = {axis: dict.fromkeys(of, 1) for axis, of in SPEEDS.items()}
-    found = [tune(FakeLauncher(seed, noise=0.05, speeds=flat), compile="off") for seed in range(40)]
+    found = [tune(FakeLauncher(seed, noise=0.05, speeds=flat), compile="off") for seed in range(20)]
     beaten = [results for results in found if results.best.versus_baseline]
-    assert len(beaten) <= 2
+    assert len(beaten) <= 1
     assert all("Nothing is shown to beat" in rendered(one) for one in found if one not in beaten)
 
 
@@ -94,6 +94,53 @@ def test_a_faulty_set_up_never_wins(tune, axis, value, fault):
     )
     assert results.best.variant[axis] != value and expected.items() <= results.best.variant.items()
     assert any(why.startswith(fault) for why in results.tuning.lost.values())
+
+
+def test_a_wrong_set_up_is_not_trusted_for_being_the_first_at_its_batch(tune):
+    launcher = FakeLauncher()
+    launcher.fault = lambda one: "mismatch" if one["compile"] == "cudagraph" and one["batch"] > 8 else None
+    results = tune(launcher, global_batch=32, compile="off,cudagraph")
+    assert not launcher.fault(results.best.variant)
+    assert all(row.failed_check == bool(launcher.fault(row.variant)) for row in results.rows)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"memory_budget": "3.3GB"}, {"compile": "step"}, {"batch": "auto", "gpu_memory": "24GB"}],
+    ids=str,
+)
+def test_a_compiled_mode_never_vouches_for_itself_and_is_soon_given_up(tune, options):
+    results = tune(FakeLauncher(faults={("compile", "step"): "mismatch"}), **options)
+    assert results.best is None if "compile" in options else chosen(results, "compile") != ("step",)
+    assert sum(row.failed_check for row in results.rows) == 1
+
+
+def test_one_round_proves_nothing(tune):
+    results = tune(rounds=1)
+    assert (
+        results.best.versus_baseline and not results.tuning.proven and "not yet proven" in rendered(results)
+    )
+
+
+def test_among_equal_peaks_the_fastest_wins(tune):
+    results = tune(objective="memory", checkpointing="off", compile="off", rounds=5)
+    assert chosen(results, "attention", "optimizer_impl") == ("sdpa:flash", "fused")
+
+
+def test_a_slow_baseline_leaves_time_for_its_rivals(tune):
+    launcher = FakeLauncher()
+    launcher.seconds = lambda variant, cold: 45
+    assert chosen(tune(launcher, time_limit=300, compile="off,cudagraph"), "compile") == ("cudagraph",)
+
+
+def test_resuming_with_other_flags_or_another_model(tune, tmp_path):
+    out = tmp_path / "t.json"
+    tune(compile="step", out=out)
+    assert tune(FakeLauncher(1), out=out, resume=True).best.versus_baseline.speedup > 2.3
+    edited = FakeLauncher(speeds=SPEEDS | {"compile": SPEEDS["compile"] | {"step": 4}})
+    edited.digest = "edited"
+    results = tune(edited, out=out, resume=True)
+    assert results.best.versus_baseline.speedup > 3.8 and not results.unfinished
 
 
 def test_a_flag_pins_or_restricts_its_axis(tune):

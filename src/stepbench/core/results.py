@@ -377,12 +377,14 @@ class Tuning(Record):
     space: dict[str, list[Any]]
     """The values of each axis that was searched."""
     set_ups: int
+    defaults: str
+    """The id of the set-up with each axis's first value."""
     baseline: str | None = None
-    """The id of the first trial that ran and fitted."""
+    """The same, or if that does not run and fit, the id of the first trial that does."""
     final: list[Row] = Field(default_factory=list)
     """The baseline and the leader, measured again in fresh processes."""
     proven: bool = False
-    """Whether that was completed."""
+    """Whether that was completed, in more than one round."""
     job_s: dict[str, float] = Field(default_factory=dict)
     """With --train-steps, the time of the whole job under each of those two."""
     contributions: list[Contribution] = Field(default_factory=list)

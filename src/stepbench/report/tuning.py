@@ -1,12 +1,12 @@
 """The results of `tune`."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 from rich.console import Console
 
 from stepbench.axes import AXES
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import Contribution, Results, Row, Tuning
+from stepbench.core.results import Contribution, Results, Row, Tuning, Variant
 from stepbench.core.settings import flag
 from stepbench.report.conclusion import memory_clause
 from stepbench.report.labels import Labels, count, differences, ratio, with_interval, with_margin
@@ -35,14 +35,15 @@ def _text(name: str, value: object) -> str:
 def print_tuning(results: Results, console: Console) -> None:
     rows, tuning, environment = results.rows, results.tuning, results.environment
     assert tuning
-    labels, first = Labels(rows), rows[0]
+    labels, by_id = Labels(rows), {row.id: row for row in rows}
+    first = by_id.get(tuning.defaults, rows[0])
     console.print(plain(f"{environment.get('device_name')}, torch {environment.get('torch')}"))
     print_trimmed(
         console, plain(f"Defaults: {Labels([first]).group(first)}, {Labels([first]).shared([first])}")
     )
 
     def name(row: Row) -> str:
-        return differences(row.variant, first.variant) or "the defaults"
+        return _changes(row.variant, first, tuning) or "the defaults"
 
     number = Column[Row]("#", lambda row: str(labels.number(row.id)))
     columns: list[Column[Row]] = [
@@ -60,13 +61,12 @@ def print_tuning(results: Results, console: Console) -> None:
         [("", f"{what}: {why}.") for what, why in tuning.skipped.items()],
         "Not tried with the leader",
     )
-    by_id = {row.id: row for row in rows}
     if len(tuning.frontier) > 1:
         _title(console, "Frontier of time against memory")
         print_table(console, columns, [[by_id[key] for key in tuning.frontier]])
     if tuning.contributions:
         _title(console, "What each change gave in the trials, in this order")
-        _print_contributions(tuning.contributions, by_id[tuning.baseline or ""], console)
+        _print_contributions(tuning, by_id[tuning.baseline or ""], console)
     if proven := [row for row in tuning.final if row.step_ms]:
         _title(console, "Proof, in fresh processes")
         print_table(console, [*columns[:2], *_proof_columns(tuning)], [proven])
@@ -75,6 +75,12 @@ def print_tuning(results: Results, console: Console) -> None:
         _print_code(tuning, console)
     console.print()
     print_trimmed(console, plain(_conclusion(results, labels), "bold"))
+
+
+def _changes(variant: Variant, other: Row, tuning: Tuning) -> str:
+    """In what was searched. The rest may differ only in whether a process has filled it in."""
+    chosen = {name: variant[name] for name in (*tuning.space, "accumulate", "memory_budget")}
+    return differences(other.variant | chosen, other.variant)
 
 
 def _title(console: Console, text: str) -> None:
@@ -96,13 +102,13 @@ def _mark(row: Row, results: Results) -> str:
     return "baseline" if results.tuning and row.id == results.tuning.baseline else ""
 
 
-def _print_contributions(found: Sequence[Contribution], baseline: Row, console: Console) -> None:
+def _print_contributions(tuning: Tuning, baseline: Row, console: Console) -> None:
     columns: list[Column[Contribution]] = [
-        Column("change", lambda one: differences(baseline.variant | one.changes, baseline.variant), "left"),
+        Column("change", lambda one: _changes(baseline.variant | one.changes, baseline, tuning), "left"),
         Column("speedup", lambda one: f"{ratio(one.speedup)}×"),
         Column("saved", lambda one: "" if one.memory_saved is None else f"{round(one.memory_saved * 100)}%"),
     ]
-    print_table(console, columns, [found])
+    print_table(console, columns, [tuning.contributions])
 
 
 def _proof_columns(tuning: Tuning) -> list[Column[Row]]:
@@ -144,19 +150,20 @@ def _print_code(tuning: Tuning, console: Console) -> None:
 def _conclusion(results: Results, labels: Labels) -> str:
     best, tuning = results.best, results.tuning
     assert tuning
-    rest = f" Time ran out with {len(results.unfinished)} more worth trying." * bool(results.unfinished)
+    rest = f" It stopped with {len(results.unfinished)} more worth trying." * bool(results.unfinished)
+    rest += " A proof needs --rounds 2 or more." * (results.settings.get("rounds") == 1)
     if best is None:
         return f"No set-up that was tried both runs and fits.{rest}"
     baseline = next(row for row in results.rows if row.id == tuning.baseline)
-    if baseline is not results.rows[0]:
-        rest += f" The defaults cannot be used, so the baseline is row {labels.number(baseline.id)}."
+    if baseline.id != tuning.defaults:
+        rest += f" The defaults failed or do not fit, so the baseline is row {labels.number(baseline.id)}."
     if not (gain := best.versus_baseline):
-        if not tuning.proven:
+        if not tuning.proven or results.unfinished:
             return f"So far nothing beats the baseline.{rest}"
         rival = tuning.final[-1].versus_baseline
         near = f": row {labels.number(tuning.final[-1].id)} came to {with_interval(rival)}" if rival else ""
         return f"Nothing is shown to beat the baseline{near}.{rest}"
-    who = f"{differences(best.variant, baseline.variant)} (row {labels.number(best.id)})"
+    who = f"{_changes(best.variant, baseline, tuning)} (row {labels.number(best.id)})"
     opening = "The winner is" if tuning.proven else "The best so far, not yet proven, is"
     text = f"{opening} {who}: {with_interval(gain)} as fast as the baseline{memory_clause(best)}."
     if len(jobs := tuning.job_s) == 2:

@@ -71,13 +71,14 @@ class Bench:
         rule: Rule | None = None,
     ) -> Row:
         """The row with one more process, or failed."""
-        self._on_start(stage, row)
+        self._on_start(stage, planned.blank_row())
         outcome = self._run("time", planned, seconds, inspect=not row.processes, fingerprint=fingerprint)
         if outcome.bad_input:
             raise UsageError(outcome.reason)
         if outcome.row is None:
             if outcome.status == "timeout" and seconds < self._settings.timeout:
-                outcome.reason = f"it was stopped after {seconds:.0f} s, which was all that it was worth."
+                limits = "--train-steps or --time-limit" if self._goal.train_steps else "--time-limit"
+                outcome.reason = f"it was stopped after {seconds:.0f} s, for the sake of {limits}."
             row = planned.failed(outcome).blank_row()
         else:
             (process,) = outcome.row.processes

@@ -2,24 +2,13 @@
 
 import itertools
 import math
-from collections.abc import Iterator
 
 from stepbench.core.results import Contribution, Row
 from stepbench.study.tuning.goal import log_ms_a_sample
 from stepbench.study.tuning.search import Search
-from stepbench.study.tuning.space import Choice
-from stepbench.study.tuning.trial import Trial
+from stepbench.study.tuning.trial import Trial, path
 
 _WITHIN_NOISE = 0.02
-
-
-def path(baseline: Trial, winner: Trial) -> Iterator[Choice]:
-    """The set-ups between them, a change at a time. Compiling comes last, so that they are cheap to try."""
-    choice = baseline.choice
-    for name in sorted(choice, key=lambda name: (name == "compile", name != "checkpointing")):
-        if choice[name] != winner.choice[name]:
-            choice = choice | {name: winner.choice[name]}
-            yield choice
 
 
 def contributions(search: Search, baseline: Trial, winner: Trial) -> list[Contribution]:
@@ -65,13 +54,17 @@ def _why(search: Search, trial: Trial, leader: Trial | None) -> str:
         return f"{row.check.verdict}: {row.check.reason}"
     if trial.excess or not leader or not standings.baseline:
         return trial.excess or ""
+    if trial not in standings.contenders:
+        return "it is not checked, and its compile mode mismatched in another set-up."
     if trial is leader:
         return "it led the trials, but the proof did not show a gain."
     behind = math.exp(standings.cost(trial) - standings.cost(leader)) - 1
-    if behind < -_WITHIN_NOISE:
-        return "it was tried only after the proof. --resume would take it up."
     if behind <= _WITHIN_NOISE:
-        return f"it is within {_WITHIN_NOISE:.0%} of the leader."
+        return (
+            "it is about as small as the leader, and no faster."
+            if not goal.wants_speed
+            else f"it is within {_WITHIN_NOISE:.0%} of the leader."
+        )
     if not goal.wants_speed:
         return f"it needs {behind:.0%} more memory than the leader."
     what = "its job, with the start," if goal.train_steps else "it"

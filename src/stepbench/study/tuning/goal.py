@@ -13,9 +13,10 @@ from stepbench.core.stats import log_time
 from stepbench.core.summary import has_periodic_cost, startup_s
 from stepbench.study.request import Request
 
+SAME_PEAK = 0.01  # within this share, time decides
 _OUTSIDE_THE_ALLOCATOR = gpus.CONTEXT_BYTES * 5 // 4  # compiled kernels take a little more
 _FOR_TENSORS = 0.9  # of what the allocator holds
-_COMPILER_SAVES_AT_MOST = 3  # times, of all but the weights and the optimizer's state
+_COMPILER_SAVES_AT_MOST = 3  # times, of the activations
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,8 @@ class Goal:
         least, kinds = estimate.memory.peak_bytes or 0, estimate.memory.by_kind
         if "estimated_as" in estimate.observed or not self.on_gpu:
             fixed = (kinds.get("parameters") or 0) + (kinds.get("optimizer_state") or 0)
-            is_planned = estimate.variant["compile"] == "fx"
-            least = fixed + (0 if is_planned else max(0, least - fixed) // _COMPILER_SAVES_AT_MOST)
+            kept = 0 if estimate.variant["compile"] == "fx" else kinds.get("activations") or 0
+            least = fixed + kept // _COMPILER_SAVES_AT_MOST
         room = min(filter(None, (self.peak_cap, self.capacity)), default=None)
         if room and least > room:
             return f"estimated to need at least {size(least)} of the {size(room)}, so it was not run."
@@ -89,7 +90,8 @@ class Goal:
 
 
 def samples_a_step(row: Row) -> int:
-    return int((row.variant["batch"] or 1) * row.variant["accumulate"])
+    """Tokens where they are known, as in a speedup."""
+    return int(row.tokens_per_step or row.samples_per_step or row.variant["accumulate"])
 
 
 def log_steps(row: Row) -> list[float]:

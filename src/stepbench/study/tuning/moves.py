@@ -8,7 +8,7 @@ from stepbench.axes import AXES, compile
 from stepbench.study.tuning.goal import Goal
 from stepbench.study.tuning.space import Choice, Space
 from stepbench.study.tuning.standings import Standings
-from stepbench.study.tuning.trial import Trial, is_costly
+from stepbench.study.tuning.trial import Trial, is_costly, path
 
 _SHORTEST_COMPILE_S = 3.0
 _ON, _OFF = {"checkpointing": "on"}, {"checkpointing": "off"}
@@ -23,6 +23,12 @@ class Moves:
         found = {space.planned(choice).id: choice for choice in self._all()}
         self.open = [choice for key, choice in found.items() if key not in trials]
 
+    def on_the_way(self) -> list[Choice]:
+        """The cheap set-ups that are missing to tell what each of the leader's changes gave."""
+        baseline, leader = self._standings.baseline, self._standings.leader
+        steps = path(baseline, leader) if baseline and leader else ()
+        return [one for one in steps if not (self._trial(one) or is_costly(self._space.planned(one).variant))]
+
     def _trial(self, choice: Choice) -> Trial | None:
         return self._trials.get(self._space.planned(choice).id)
 
@@ -30,11 +36,11 @@ class Moves:
         return bool((trial := self._trial(choice)) and trial.is_too_large)
 
     def _all(self) -> Iterator[Choice]:
+        defaults, values = self._space.defaults, self._space.values
+        yield defaults
         if leader := self._standings.leader:
             yield from self._around(leader.choice, leader)
             return
-        defaults, values = self._space.defaults, self._space.values
-        yield defaults
         if not self._is_too_large(defaults):  # compiling mends no other fault
             cheap = (one for one in self._around(defaults) if not is_costly(self._space.planned(one).variant))
             yield from cheap
@@ -97,6 +103,8 @@ class Moves:
     def _objection(self, name: str, value: Any, leader: Trial) -> str | None:
         if why := AXES[name].pointless(value, leader.row) or self._lost_before(name, value, leader):
             return why
+        if name == "compile" and value in self._standings.distrusted:
+            return "it mismatched in another set-up"
         if name != "compile" or not self._goal.wants_speed:
             return None
         if self._goal.train_steps and compile.uses_dynamo(value) and self._standings.baseline:

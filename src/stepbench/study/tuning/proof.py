@@ -3,20 +3,17 @@
 import itertools
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
-from stepbench.core.results import Check, Row
-from stepbench.core.stats import MIN_ROUNDS, SAME_WITHIN, Rule
+from stepbench.core.results import Row
+from stepbench.core.stats import MIN_ROUNDS, Rule
 from stepbench.study import schedule
-from stepbench.study.check import check_group
 from stepbench.study.compare import compare, log_ratios
 from stepbench.study.launcher import OutOfTime
 from stepbench.study.tuning.bench import Bench
+from stepbench.study.tuning.goal import SAME_PEAK
 from stepbench.study.tuning.search import Search
-from stepbench.study.tuning.space import Choice
 from stepbench.study.tuning.trial import Trial
-
-_SAME_MATHEMATICS = ("attention", "compile", "optimizer_impl", "checkpointing")
 
 
 class Proof:
@@ -43,6 +40,10 @@ class Proof:
             return len(self.rows[0].processes) >= (self._rule.rounds or MIN_ROUNDS)
         return self._rule.comparison_settled(log_ratios(self.rows[0], self.rows[1]))
 
+    @property
+    def has_intervals(self) -> bool:
+        return self.is_complete and len(self.rows[0].processes) > 1
+
     def run(self) -> bool:
         """False if one of the two has failed, and is out of the search. Raises OutOfTime."""
         for round_index in itertools.count(min(len(row.processes) for row in self.rows)):
@@ -57,13 +58,14 @@ class Proof:
 
     def _measure(self, position: int) -> bool:
         trial, row, began = self.pair[position], self.rows[position], time.monotonic()
-        is_first, unchecked = not row.processes, position == 1 and not trial.row.fingerprint
+        is_first, is_leader = not row.processes, trial is self.pair[-1]
+        unchecked = is_leader and not trial.row.fingerprint
         row = self._bench.process("proof", trial.planned, row, math.inf, is_first and unchecked, self._rule)
         trial.seconds += [] if is_first else [time.monotonic() - began]
         if row.status == "ok" and is_first and not row.failed_check:
-            if position == 1:
+            if is_leader:
                 trial.row.fingerprint = trial.row.fingerprint or row.fingerprint
-                self._check(trial)
+                self._search.references.check(trial, math.inf)
             row.check, row.fingerprint = trial.row.check, None
         if row.status != "ok":
             trial.row = row
@@ -77,50 +79,14 @@ class Proof:
         self._save()
         return trial.can_win
 
-    def _check(self, leader: Trial) -> None:
-        """Against the plainest set-up that takes the same batch, and fits."""
-        row = leader.row
-        row.fingerprint = row.fingerprint or self._bench.fingerprint(leader.planned, math.inf)
-        row.check = Check(verdict="skipped", reason="the proof was stopped before the check.")
-        found = None
-        for choice in self._references(leader) if row.fingerprint else ():
-            planned = self._search.space.planned(choice)
-            if planned.id == row.id:
-                row.check = Check(verdict="skipped", reason="it is itself the plain step for its batch.")
-                return
-            tried = self._search.trials.get(planned.id)
-            if tried and (tried.row.failed_check or tried.row.status != "ok") and not tried.is_too_large:
-                continue
-            reference = (
-                tried.row.model_copy(deep=True) if tried and tried.row.processes else planned.blank_row()
-            )
-            reference.fingerprint = reference.fingerprint or self._bench.fingerprint(planned, math.inf)
-            if reference.fingerprint and not reference.failed_check:
-                check_group([reference, row])
-                if (found := row.check).verdict != "skipped":
-                    return
-        lacking = (
-            "no plainer set-up of its batch fits." if row.fingerprint else "the check's own process failed."
-        )
-        row.check = found or Check(verdict="skipped", reason=lacking)
-
-    def _references(self, leader: Trial) -> Iterator[Choice]:
-        baseline = self.pair[0].choice
-        same_batch = baseline | {name: value for name, value in leader.choice.items() if name == "batch"}
-        same_model = leader.choice | {name: baseline[name] for name in _SAME_MATHEMATICS if name in baseline}
-        for choice in (same_batch, same_model):
-            yield choice
-            if self._search.space.planned(choice).variant["checkpointing"] == "off":
-                yield choice | {"checkpointing": "on"}
-
     def leader_wins(self) -> bool:
         """A complete proof must show it. Otherwise this is the best guess."""
         baseline, leader = self.rows[0], self.rows[-1]
         if leader is baseline or not (gain := leader.versus_baseline) or not gain.speedup:
             return leader is not baseline
         goal = self._search.goal
-        if not goal.wants_speed:
-            return (gain.memory_saved or 0) > SAME_WITHIN / 2
+        if not goal.wants_speed and abs(saved := gain.memory_saved or 0) > SAME_PEAK:
+            return saved > 0
         least = (gain.low if self.is_complete else None) or gain.speedup
         if not goal.train_steps:
             return least > 1 and gain.verdict != "same"

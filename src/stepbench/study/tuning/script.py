@@ -1,6 +1,7 @@
 """A set-up as a training script."""
 
 from collections.abc import Iterator
+from pathlib import Path
 
 from stepbench.axes import attention
 from stepbench.core.model_spec import ModelSpec
@@ -13,11 +14,12 @@ _SHAPE = ("batch", "seq", "image_size", "audio_seconds", "padding")
 _LEAST_WARMUP = 3
 
 
-def training_script(row: Row, spec: ModelSpec, settings: Settings) -> str:
+def training_script(row: Row, spec: ModelSpec, settings: Settings, allocator_bytes: int | None = None) -> str:
     kind = "cpu" if settings.device == "cpu" else "cuda"
     lines = [
         '"""The set-up that `stepbench tune` chose. Its argument is the number of steps to time."""\n',
         *_imports(row),
+        *_surroundings(row, spec, settings.device, allocator_bytes),
         *_model(row, spec, settings),
         *_adapt(row),
         *_optimizer(row),
@@ -42,6 +44,20 @@ def _imports(row: Row) -> Iterator[str]:
     yield "\nimport stepbench\n"
 
 
+def _surroundings(row: Row, spec: ModelSpec, device: str, allocator_bytes: int | None) -> Iterator[str]:
+    if spec.kind == "function" and not spec.location.endswith(".py"):
+        yield f"sys.path.append({str(Path.cwd())!r})"
+    if device == "cpu":
+        return
+    if device != "cuda:0":
+        yield f"torch.cuda.set_device({device!r})"
+    if allocator_bytes:
+        share = f"min(1.0, {allocator_bytes:_} / torch.cuda.mem_get_info()[1])"
+        yield f"torch.cuda.set_per_process_memory_fraction({share})  # the cap"
+    allowed = row.variant["precision"] == "tf32"
+    yield f"torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {allowed}\n"
+
+
 def _model(row: Row, spec: ModelSpec, settings: Settings) -> Iterator[str]:
     variant, usual = row.variant, Settings()
     options = {name: variant[name] for name in _SHAPE} | {
@@ -55,11 +71,6 @@ def _model(row: Row, spec: ModelSpec, settings: Settings) -> Iterator[str]:
         options[name] = None if getattr(settings, name) == getattr(usual, name) else getattr(settings, name)
     is_path = spec.kind in ("function", "folder", "config")  # in full, so that it runs from any folder
     name = ":".join(filter(None, [spec.location, spec.function])) if is_path else spec.name
-    if settings.device not in ("cpu", "cuda:0"):
-        yield f"torch.cuda.set_device({settings.device!r})"
-    if settings.device != "cpu":
-        allowed = variant["precision"] == "tf32"
-        yield f"torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = {allowed}\n"
     yield "# Put your own model, batch and loss_fn(model, batch) here."
     given = literals({key: value for key, value in options.items() if value is not None})
     own = "optimizer" if row.observed.get("own_optimizer") else "_"
@@ -98,7 +109,7 @@ def _optimizer(row: Row) -> Iterator[str]:
 def _timed_loop(row: Row, kind: str) -> Iterator[str]:
     waits = ["torch.cuda.synchronize()"] * (kind == "cuda")
     yield "\n\n" + within("def seconds():", *waits, "return time.perf_counter()")
-    yield "\n\nsteps = int(sys.argv[1]) if len(sys.argv) > 1 else 30"
+    yield "\n\nsteps = max(1, int(sys.argv[1])) if len(sys.argv) > 1 else 30"
     warmup = max(_LEAST_WARMUP, len(row.warmup_ms or ()))
     header = f"for number in range(-{warmup}, steps):  # the first calls warm up"
     loop = within(header, within("if number == 0:", "start = seconds()"), "loss = train_step(batch)")

@@ -4,13 +4,12 @@ import math
 import time
 from collections.abc import Callable
 
-from stepbench.axes import group_key
 from stepbench.core.results import Row
 from stepbench.core.stats import MIN_ROUNDS
-from stepbench.study.check import check_group
 from stepbench.study.tuning.bench import Bench
 from stepbench.study.tuning.goal import Goal
 from stepbench.study.tuning.moves import Moves
+from stepbench.study.tuning.references import References
 from stepbench.study.tuning.space import Choice, Space
 from stepbench.study.tuning.standings import Standings
 from stepbench.study.tuning.trial import Trial, is_costly
@@ -35,12 +34,13 @@ class Search:
         self._deadline, self._rounds = deadline, rounds or MIN_ROUNDS
         self._cheap_until = time.monotonic() + _FOR_CHEAP_TRIALS * self.seconds_left()
         self.trials: dict[str, Trial] = {}
+        self.references = References(space, bench, self.trials)
 
     def seconds_left(self) -> float:
         return self._deadline - time.monotonic()
 
     def standings(self) -> Standings:
-        return Standings(list(self.trials.values()), self.goal)
+        return Standings(list(self.trials.values()), self.goal, self.space.planned(self.space.defaults).id)
 
     def moves(self) -> Moves:
         return Moves(self.space, self.goal, self.trials, self.standings())
@@ -51,7 +51,8 @@ class Search:
             self._save()
 
     def _take_a_step(self) -> bool:
-        standings, choices = self.standings(), self.moves().open
+        standings, moves = self.standings(), self.moves()
+        choices = moves.open
         costly = [one for one in choices if is_costly(self.space.planned(one).variant)]
         cheap = [one for one in choices if one not in costly]
         races = standings.to_repeat()
@@ -61,23 +62,25 @@ class Search:
         ]
         if standings.leader and time.monotonic() > self._cheap_until:
             steps.reverse()
-        for step in (*steps[0], *steps[1], *races):
+        for step in (*steps[0], *steps[1], *races, *moves.on_the_way()):
             if isinstance(step, Trial):
                 if step.later_s * _SAFETY < (spare := self._spare(standings)):
                     self._repeat(step, spare)
                     return True
             elif seconds := self._allowance(step, standings):
-                self.try_out(step, seconds)
+                self._try_out(step, seconds)
                 return True
         return False
 
     def _spare(self, standings: Standings) -> float:
         """What is left after the leader's proof."""
         leader, baseline = standings.leader, standings.baseline
-        if not (leader and baseline):
-            return self.seconds_left()
+        left = self.seconds_left()
+        if not (leader and baseline) or leader is baseline:
+            return left
         proof = leader.first_s + (self._rounds - 1) * leader.later_s + self._rounds * baseline.later_s
-        return self.seconds_left() - _SAFETY * proof
+        # Where it is too late for one, searching on is of more use, unless the leader's check is still owed.
+        return left if proof > left and leader.row.fingerprint else left - _SAFETY * proof
 
     def _allowance(self, choice: Choice, standings: Standings) -> float:
         """The seconds that a first process may take. 0 if it is not likely to finish in them."""
@@ -99,7 +102,7 @@ class Search:
             return min(seconds, math.exp(standings.cost(standings.leader)) + _LEAST_COSTLY * baseline.first_s)
         return seconds
 
-    def try_out(self, choice: Choice, seconds: float) -> Trial:
+    def _try_out(self, choice: Choice, seconds: float) -> None:
         """A costly one is checked only if it leads in the end, since the check may compile it again."""
         planned, began = self.space.planned(choice), time.monotonic()
         row = self._bench.first(planned, seconds, fingerprint=not is_costly(planned.variant))
@@ -107,17 +110,12 @@ class Search:
             row.check.reason = "it would be checked in the proof."
         trial = self.add(choice, row)
         trial.seconds.append(time.monotonic() - began)
-        return trial
+        if row.fingerprint and not row.failed_check:
+            self.references.check(trial, self.seconds_left())
 
     def add(self, choice: Choice, row: Row) -> Trial:
         excess = self.goal.excess(row) if row.status == "ok" else None
         trial = self.trials[row.id] = Trial(choice, self.space.planned(choice), row, excess)
-        if row.fingerprint and not trial.is_costly:
-            key = group_key(row.model, row.variant)
-            rows = (one.row for one in self.trials.values() if not one.is_costly)
-            check_group(
-                [one for one in rows if one.status == "ok" and group_key(one.model, one.variant) == key]
-            )
         return trial
 
     def _repeat(self, trial: Trial, seconds: float) -> None:

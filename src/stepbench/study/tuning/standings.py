@@ -5,11 +5,10 @@ import math
 import statistics
 from collections.abc import Sequence
 
-from stepbench.study.tuning.goal import Goal, log_ms_a_sample, log_steps
+from stepbench.study.tuning.goal import SAME_PEAK, Goal, log_ms_a_sample, log_steps
 from stepbench.study.tuning.trial import Trial
 
 _PER_CHANGE = 0.005  # a change must gain this much to be worth its lines
-_TIME_BREAKS_TIES = 0.02  # under the memory objective
 _USUAL_NOISE, _LEAST_NOISE = 0.04, 0.005  # between a row's processes; the first stands in until it is known
 _CLEAR = 0.1  # a loss that another compile mode or kernel is unlikely to turn round
 _WORTH_A_RACE = 0.015
@@ -17,11 +16,22 @@ _MOST_PROCESSES = 4
 
 
 class Standings:
-    def __init__(self, trials: Sequence[Trial], goal: Goal) -> None:
+    def __init__(self, trials: Sequence[Trial], goal: Goal, defaults_id: str) -> None:
         self._goal = goal
-        self.contenders = [trial for trial in trials if trial.can_win]
-        self.baseline = next(iter(self.contenders), None)
-        self.leader = min(self.contenders, key=self._score, default=None)
+        wrong = (trial for trial in trials if trial.is_costly and trial.row.check.verdict == "mismatch")
+        self.distrusted = {trial.row.variant["compile"] for trial in wrong}
+        self.contenders = [
+            trial
+            for trial in trials
+            if trial.can_win
+            and (trial.row.variant["compile"] not in self.distrusted or trial.row.check.verdict == "match")
+        ]
+        self.baseline = min(self.contenders, key=lambda trial: trial.row.id != defaults_id, default=None)
+        best = self.contenders
+        if not goal.wants_speed:
+            least = min(map(self.cost, best), default=0)
+            best = [trial for trial in best if self.cost(trial) <= least + SAME_PEAK]
+        self.leader = min(best, key=self._score, default=None)
 
     def cost(self, trial: Trial) -> float:
         assert self.baseline
@@ -30,8 +40,8 @@ class Standings:
     def _score(self, trial: Trial) -> float:
         assert self.baseline
         changes = sum(value != self.baseline.choice[name] for name, value in trial.choice.items())
-        tie_break = 0 if self._goal.wants_speed else _TIME_BREAKS_TIES * log_ms_a_sample(trial.row)
-        return self.cost(trial) + _PER_CHANGE * changes + tie_break
+        time = self.cost(trial) if self._goal.wants_speed else log_ms_a_sample(trial.row)
+        return time + _PER_CHANGE * changes
 
     @functools.cached_property
     def _noise(self) -> float | None:

@@ -1,6 +1,5 @@
 """`tune`: search, prove the leader, and keep the results whole throughout."""
 
-import contextlib
 import dataclasses
 from pathlib import Path
 
@@ -59,7 +58,9 @@ class TuneStudy(GridStudy):
 
     def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[grid.Planned]) -> None:
         self.planned_rows = [entry.blank_row() for entry in planned]
-        self._tuning = self.results.tuning = Tuning(space=self._space.values, set_ups=len(planned))
+        self._tuning = self.results.tuning = Tuning(
+            space=self._space.values, set_ups=len(planned), defaults=planned[0].id
+        )
         self.results.settings["memory_budget"] = self._goal.peak_cap
         self._note_caps(facts)
         earlier = self._out.resumable(self.results, set(self._choices)) if self._out else None
@@ -97,6 +98,8 @@ class TuneStudy(GridStudy):
 
     def _search_and_prove(self, earlier: Results | None) -> None:
         final = earlier.tuning.final if earlier and earlier.tuning else []
+        if not all(row.id in self._search.trials for row in final):  # the model has changed since
+            final = []
         looked = (
             bool(final) and earlier is not None and earlier.settings.get("rounds") != self._settings.rounds
         )
@@ -110,17 +113,7 @@ class TuneStudy(GridStudy):
             pair = list(dict.fromkeys([standings.baseline, standings.leader]))
             self._proof = Proof(self._search, self._bench, pair, rule, final, self._save)
             if self._proof.run():
-                break
-        if self._proof.leader_wins():
-            self._fill_in_the_path(*pair)
-
-    def _fill_in_the_path(self, baseline: Trial, winner: Trial) -> None:
-        for choice in findings.path(baseline, winner):
-            planned, seconds = self._space.planned(choice), self._search.seconds_left()
-            if planned.id not in self._search.trials and not is_costly(planned.variant):
-                with contextlib.suppress(OutOfTime):
-                    if seconds > baseline.first_s:
-                        self._search.try_out(choice, seconds)
+                return
 
     def _announce(self, stage: str, row: Row) -> None:
         self._listener.planned([self.planned_rows[0], row])
@@ -148,7 +141,7 @@ class TuneStudy(GridStudy):
 
         self.results.rows, self.results.best = [trial.row for trial in search.trials.values()], best
         tuning.baseline = baseline.row.id if baseline else None
-        tuning.final, tuning.proven = (proof.rows if proof else []), bool(proof and proof.is_complete)
+        tuning.final, tuning.proven = (proof.rows if proof else []), bool(proof and proof.has_intervals)
         tuning.job_s = proof.job_seconds() if proof and self._goal.train_steps else {}
         tuning.contributions = findings.contributions(search, baseline, winner) if baseline and winner else []
         tuning.frontier, tuning.lost = findings.frontier(search), findings.why_lost(search, leader, winner)
@@ -163,7 +156,9 @@ class TuneStudy(GridStudy):
         self._publish()
         if self._script and (best := self.results.best):
             settings = dataclasses.replace(self._settings, device=self.results.environment["device"])
-            self._tuning.script = self._script.put(training_script(best, self._request.models[0], settings))
+            self._tuning.script = self._script.put(
+                training_script(best, self._request.models[0], settings, self._goal.allocator_bytes)
+            )
 
 
 def _from_trials(baseline: Trial, winner: Trial) -> Comparison:

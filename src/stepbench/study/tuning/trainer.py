@@ -40,6 +40,8 @@ def training_arguments(row: Row, environment: Mapping[str, Any]) -> tuple[dict[s
         lacking.append("checkpointing=on")
     if mode in _COMPILE_MODES:
         keywords |= {"torch_compile": True, "torch_compile_mode": mode}
+        if environment["device"] != "cpu":  # Trainer would turn it on
+            keywords.setdefault("tf32", False)
     elif mode != "off":
         lacking.append(f"compile={mode}")
     if attention.allowed_kernels(variant["attention"]):

@@ -1,5 +1,6 @@
 """A set-up that has been tried."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from stepbench.axes import uses_compiler
@@ -46,3 +47,12 @@ class Trial:
     @property
     def later_s(self) -> float:
         return max(self.seconds[1:], default=self.first_s * (_WARM_SHARE if self.is_costly else 1))
+
+
+def path(baseline: Trial, winner: Trial) -> Iterator[Choice]:
+    """The set-ups between them, a change at a time. Compiling comes last, so that they are cheap to try."""
+    choice = baseline.choice
+    for name in sorted(choice, key=lambda name: (name == "compile", name != "checkpointing")):
+        if choice[name] != winner.choice[name]:
+            choice = choice | {name: winner.choice[name]}
+            yield choice
