@@ -13,6 +13,7 @@ from stepbench.report.terminal import print_plan
 from stepbench.study.commands import Command
 from stepbench.study.follower import follow
 from stepbench.study.kinds import STUDY_OF
+from stepbench.study.launcher import Launcher
 from stepbench.study.request import make_request
 
 _T = TypeVar("_T")
@@ -241,14 +242,15 @@ def tune(
 
 
 def _study(command: Command, models: Sequence[Any], progress: bool, **options: Any) -> Results:
-    if (torchrun := Torchrun.here()) and torchrun.rank:
-        follow(torchrun)
-        return Results(command=command, rows=[])
     named = [model for entry in models for model in (entry if isinstance(entry, list | tuple) else [entry])]
     request = make_request(named, options, command)
-    with ConsoleProgress() if progress else NoticesOnly() as listener:
+    torchrun = Torchrun.here() if request.starts_ranks else None
+    if torchrun and torchrun.rank:
+        follow(torchrun)
+        return Results(command=command, rows=[])
+    with ConsoleProgress() if progress else NoticesOnly() as listener, Launcher(torchrun) as launcher:
         study = STUDY_OF[command](request, listener)
-        results = study.run()
+        results = study.run(launcher)
     if request.settings.dry_run:
         print_plan(study.planned_rows, Console(highlight=False), results.tuning)
     return results

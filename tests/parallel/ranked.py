@@ -68,6 +68,30 @@ def seeded():
     return plain()
 
 
+class _Routed(nn.Linear):
+    def forward(self, x):
+        return x * super().forward(x).topk(1).values
+
+
+def talking():
+    """It waits for all ranks while it is built, shares its loss, and has a router."""
+    dist.barrier()
+    model, batch, _ = plain()
+
+    def loss_fn(model, batch):
+        loss = _loss(model, batch)
+        dist.all_reduce(loss.detach().clone())
+        return loss
+
+    return model.insert(0, _Routed(16, 4)), batch, loss_fn
+
+
+def embedding():
+    """A pass changes its weights, and its gradient is sparse."""
+    table = nn.Embedding(50_000, 16, max_norm=1, sparse=True)
+    return table, torch.randint(50_000, (8,)), lambda model, ids: model(ids).sum()
+
+
 def too_large(device):
     if device.type == "cuda":
         raise torch.OutOfMemoryError

@@ -41,6 +41,10 @@ def test_a_straggler_is_found_and_is_no_communication():
     assert row.straggler == 2 and row.communication_ms.median == pytest.approx(5, abs=1)
 
 
+def test_a_busy_moment_makes_no_straggler():
+    assert summarized(random.Random(0), [100, 140], 5, 0.01, rounds=1, pairs=3).straggler is None
+
+
 def answers(*counts):
     return {
         rank: Answer(collectives=n, place=f"line {rank}") for rank, n in enumerate(counts) if n is not None

@@ -68,6 +68,21 @@ def test_gradients_that_are_summed_are_a_mismatch(run):
     assert "mismatch with a single process" in rendered(results)
 
 
+def test_what_one_process_cannot_repeat_is_said_and_not_guessed(run):
+    (row,) = run(f"{RANKED}:talking", **BOTH | {"parallel": "fsdp"}, timeout=60).rows
+    assert (row.status, row.check.verdict) == (
+        "ok",
+        "skipped",
+    ) and "talks to the other ranks" in row.check.reason
+    assert row.communication_ms is None and any("router" in text for text in row.warnings)
+
+
+def test_ddps_trial_pass_leaves_no_trace_and_sparse_gradients_have_no_bucket(run):
+    alone, ddp = run(f"{RANKED}:embedding", parallel="none,ddp", warmup=2, phases="forward+backward").rows
+    assert held_to_one_process(ddp) and alone.check.verdict == "match"
+    assert ddp.memory.peak_bytes == pytest.approx(alone.memory.peak_bytes, rel=0.02)
+
+
 def test_only_the_last_micro_batch_communicates(run, tmp_path):
     ddp, fsdp = run(f"{RANKED}:seeded", **BOTH, accumulate=3, trace=tmp_path).rows
     steps, units = 4, 4

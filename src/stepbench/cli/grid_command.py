@@ -55,18 +55,20 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
     from stepbench.report.terminal import print_plan, print_results
     from stepbench.study.follower import follow
     from stepbench.study.kinds import STUDY_OF
+    from stepbench.study.launcher import Launcher
     from stepbench.study.request import make_request
 
-    if (torchrun := Torchrun.here()) and torchrun.rank:
-        follow(torchrun)
-        return 0
     options = vars(arguments)
     request = make_request(options.pop("models"), options, command)
+    if (torchrun := Torchrun.here()) and torchrun.rank:
+        if request.starts_ranks:
+            follow(torchrun)
+        return 0
     console, progress = Console(highlight=False), ConsoleProgress()
     study = STUDY_OF[command](request, progress, started)
     try:
-        with progress:
-            results = study.run()
+        with progress, Launcher(torchrun if request.starts_ranks else None) as launcher:
+            results = study.run(launcher)
     except BaseException as error:
         # Whatever stopped the run, show what it had measured.
         if any(row.status == "ok" for row in study.results.rows):

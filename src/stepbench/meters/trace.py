@@ -3,7 +3,9 @@
 The profiler sees into compiled code and CUDA graphs, which a dispatch mode does not.
 """
 
+import collections
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -53,6 +55,12 @@ def mark_end(phase: str) -> None:
 def profiler(gpu_kernels: bool, **options: Any) -> profile:
     os.environ.setdefault("KINETO_LOG_LEVEL", _SILENT)
     return profile(use_device="cuda" if gpu_kernels else None, use_kineto=True, **options)
+
+
+def operator_calls(call: Callable[[], object]) -> collections.Counter[str]:
+    with profiler(gpu_kernels=False) as run:
+        call()
+    return collections.Counter(event.name() for event in run.kineto_results.events())  # type: ignore[union-attr]
 
 
 def trace_step(step: MarkedStep, *, cpu_memory: bool, gpu_kernels: bool, lead_in: bool = True) -> Trace:

@@ -9,6 +9,7 @@ from stepbench.profiling.tally import module_of
 from stepbench.profiling.work import total_ms
 
 _IDLE = 0.25
+_DDP = "DistributedDataParallel."
 _LONG_OPERATOR_US, _IN_LONG_OPERATORS = 50.0, 1 / 3
 _ARITHMETIC, _TRAFFIC = 0.6, 0.4  # of the kernels' time
 # A product that uses each entry less often than this waits for memory on any such device.
@@ -57,7 +58,7 @@ def _host_bound(case: Case) -> Diagnosis | None:
     if ms < _IDLE * max(case.step_ms, case.profile.profiled_step_ms) or (idle is not None and idle < _IDLE):
         return None
     worst = max(on_host, key=lambda one: one.us)
-    place = module_of(worst) if worst.source.module else worst.source.name
+    place = module_of(worst) if worst.source.module else worst.source.name.removeprefix(_DDP)
     return Diagnosis(
         rule="host-bound",
         finding="Much of the time goes to code that is no PyTorch operator, such as Python or NumPy. Move it "

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
+from stepbench.axes.compile import takes_whole_step
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import Rank, Row
 from stepbench.report.tables import Column, print_table
@@ -65,7 +66,7 @@ def rank_notes(row: Row) -> Iterator[str]:
             f"rank {slow.rank} ({slow.host}, {slow.device}) is a straggler: its own work takes "
             f"{figure(own)} ms, and the others' {figure(statistics.median(work.values()))} ms."
         )
-    if ranks and not row.communication_ms:
+    if ranks and takes_whole_step(row.variant["compile"]):
         yield f"under --compile {row.variant['compile']}, communication cannot be timed apart."
     if row.scaling and ranks[0].device == "cpu" and len({one.host for one in ranks}) < len(ranks):
         yield "ranks on one CPU share its cores and memory, so their efficiency says nothing of GPUs."

@@ -39,14 +39,15 @@ class _ServerGone(Exception):
 class Launcher:
     """Use it as a context manager: leaving it ends every process that it started."""
 
-    def __init__(self) -> None:
+    def __init__(self, torchrun: Torchrun | None = None) -> None:
+        """With `torchrun`, it leads the other ranks, and lets them go when it is left."""
         if os.name != "posix":
             raise UsageError("worker processes need Linux or macOS. On Windows, use WSL.")
         if INSIDE_WORKER in os.environ:
             raise UsageError(
                 'it starts stepbench when imported. Put that call under `if __name__ == "__main__":`.'
             )
-        self.torchrun = Torchrun.here()
+        self.torchrun = torchrun
         self.start_method: str | None = None
         self.deadline = math.inf  # on the monotonic clock
         self._modules: list[str] = []
@@ -61,7 +62,7 @@ class Launcher:
     def __exit__(self, *exception: object) -> None:
         try:
             # After Ctrl-C or a signal, torchrun ends the other ranks itself.
-            if self.torchrun and self.torchrun.rank == 0 and exception[0] is not KeyboardInterrupt:
+            if self.torchrun and exception[0] is not KeyboardInterrupt:
                 self.deadline = math.inf
                 self._announce(self.torchrun, None)
         finally:

@@ -40,6 +40,10 @@ class Request:
             gpus.target(self.settings.gpu, self.settings.gpu_memory) if self.command == "estimate" else None
         )
 
+    @property
+    def starts_ranks(self) -> bool:
+        return self.command in ("run", "profile") and self.values("parallel") != ["none"]
+
     def values(self, axis: str) -> list[Any]:
         usual = _OWN_DEFAULTS.get(self.command, {}).get(axis)
         if axis == "parallel" and self.settings.min_gpus:

@@ -44,7 +44,7 @@ def preload_for_rows(request: Request, launcher: Launcher, compiles: bool) -> No
     wanted = {
         "torch._inductor.compile_fx": compiles,
         "peft": lora,
-        "stepbench.worker.supervisor": request.values("parallel") != ["none"],
+        "stepbench.worker.supervisor": request.starts_ranks,
         "stepbench.worker.sharded_step": "fsdp" in request.values("parallel"),
     }
     launcher.preload([name for name, needed in wanted.items() if needed])

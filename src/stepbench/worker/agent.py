@@ -17,7 +17,7 @@ from stepbench.axes.parallel import rank_count
 from stepbench.core.exits import abrupt_end
 from stepbench.core.job import StepJob
 from stepbench.core.torchrun import Torchrun
-from stepbench.worker import meeting
+from stepbench.worker import driver, meeting
 from stepbench.worker.blame import Ending
 from stepbench.worker.meeting import Venue
 from stepbench.worker.rank import be_rank
@@ -37,19 +37,20 @@ def launch_all(job: StepJob, venue: Venue, folder: Path, method: str, listener: 
         multi_tenant=True,
         master_listen_fd=listener.detach(),
     )
-    config = LaunchConfig(
-        min_nodes=1,
-        max_nodes=1,
-        nproc_per_node=rank_count(job.variant),
-        logs_specs=DefaultLogsSpecs(str(folder)),
-        run_id="stepbench",
-        rdzv_backend="static",
-        rdzv_endpoint=f"{venue.address}:{venue.port}",
-        rdzv_configs={"rank": 0},
-        local_addr=venue.address,
-        max_restarts=0,
-        start_method=method,
-    )
+    with driver.left_asleep():  # it asks whether there is a GPU
+        config = LaunchConfig(
+            min_nodes=1,
+            max_nodes=1,
+            nproc_per_node=rank_count(job.variant),
+            logs_specs=DefaultLogsSpecs(str(folder)),
+            run_id="stepbench",
+            rdzv_backend="static",
+            rdzv_endpoint=f"{venue.address}:{venue.port}",
+            rdzv_configs={"rank": 0},
+            local_addr=venue.address,
+            max_restarts=0,
+        )
+    config.start_method = "spawn" if driver.has_started() else method
     try:
         elastic_launch(config, be_rank)(job, venue, folder)
     except ChildFailedError as error:

@@ -17,7 +17,7 @@ from stepbench.core.settings import Settings
 from stepbench.worker.fast_step import FastStep
 from stepbench.worker.fx_step import FxStep
 from stepbench.worker.parallel_step import InTurnStep, ReplicatedStep, Whole
-from stepbench.worker.rank_workload import build, take_own_batch
+from stepbench.worker.rank_workload import batch_of_another_build, build, take_own_batch
 from stepbench.worker.step import Step
 from stepbench.worker.team import ALONE, Team
 from stepbench.workloads.structure import enter_train_mode, names_within, repeated_blocks, transformers_models
@@ -53,8 +53,13 @@ def assemble(
     device: torch.device,
     team: Team = ALONE,
     in_turn: list[Any] | None = None,
+    find_unused: bool | None = None,
 ) -> Assembly:
-    """`in_turn` holds the batches of several ranks, for one process to take in their place."""
+    """`in_turn` holds the batches of several ranks, for one process to take in their place.
+
+    `find_unused` is DDP's switch, where it is known.
+    """
+    own_batch = batch_of_another_build(spec, variant, settings, device, team)
     # Cast before adapting: PEFT keeps its adapters in fp32 on purpose.
     workload = build(spec, variant, settings, device)
     variant = {**variant, "attention": variant["attention"] or workload.attention}
@@ -66,7 +71,8 @@ def assemble(
     if has_backward(variant["phases"]) and not any(weight.requires_grad for weight in model.parameters()):
         raise UsageError("the model has no trainable parameters. Try --phases no-grad.")
     if parallel.has_ranks(variant):
-        take_own_batch(workload, spec, variant, settings, device, team)
+        take_own_batch(workload, own_batch, settings.seed, device, team)
+    del own_batch
     if variant["checkpointing"] == "on":
         switch, switched = checkpointing.apply(transformers_models(model), blocks)
         if switched:
@@ -84,7 +90,7 @@ def assemble(
     updater = _make_optimizer(model, workload, variant, device) if has_update(variant["phases"]) else None
 
     own_loss = variant["loss"] == "model"
-    step = _step_class(variant, whole, in_turn)(
+    step = _step_class(variant, whole, in_turn, find_unused)(
         model=model,
         runner=runner,
         batch=workload.batch,
@@ -109,6 +115,8 @@ def assemble(
         observed["optimizer_call"] = optimizer.call_of(
             updater, variant["optimizer_arg"], variant["optimizer_impl"]
         )
+    if isinstance(step, ReplicatedStep):
+        observed["find_unused_parameters"] = step.find_unused
     if len(step.modules) > 1:
         observed["loss_is_a_module"] = True
     if train.is_lora(variant["train"]):
@@ -118,7 +126,9 @@ def assemble(
     return Assembly(step, variant, observed, workload.warnings)
 
 
-def _step_class(variant: Variant, whole: Whole, in_turn: list[Any] | None) -> Callable[..., Step]:
+def _step_class(
+    variant: Variant, whole: Whole, in_turn: list[Any] | None, find_unused: bool | None
+) -> Callable[..., Step]:
     mode = variant["compile"]
     if in_turn:
         return functools.partial(InTurnStep, batches=in_turn)
@@ -127,7 +137,8 @@ def _step_class(variant: Variant, whole: Whole, in_turn: list[Any] | None) -> Ca
 
         return functools.partial(ShardedStep, whole=whole)
     if not compile.takes_whole_step(mode):
-        return functools.partial(ReplicatedStep, whole=whole) if variant["parallel"] == "ddp" else Step
+        replicated = functools.partial(ReplicatedStep, whole=whole, find_unused=find_unused)
+        return replicated if variant["parallel"] == "ddp" else Step
     if not has_backward(variant["phases"]):
         raise UnsupportedError(f"--compile {mode} needs a backward pass. Use --compile reduce-overhead.")
     if mode == "fx":

@@ -84,7 +84,6 @@ def _estimate(job: EstimateJob, variant: Variant, pretence: Pretence, team: Team
     count_work(row, assembly.step)
     row.samples_per_step = row.samples_per_step and row.samples_per_step * team.size
     row.tokens_per_step = row.tokens_per_step and row.tokens_per_step * team.size
-    row.observed.update(assembly.step.observations())
     kernels = [kernel for kernel in attention.SDPA_KERNELS if kernel in pretence.attention.chosen]
     record_attention(row, assembly.step, kernels, saw_sdpa=False)
     row.warnings += _caveats(row, assembly.step, pretence.simulator)

@@ -222,7 +222,13 @@ def _count_flops(row: Row, step: Step) -> bool:
     """One uncompiled micro-batch, which also gives the gradients' size. Returns whether it called SDPA."""
     counter = FlopCounter()
     try:
-        with torch.compiler.set_stance("force_eager"), _countable_attention(step), counter:
+        # Alone, since it may fail on one rank and not on the others.
+        with (
+            torch.compiler.set_stance("force_eager"),
+            step.without_communication(),
+            _countable_attention(step),
+            counter,
+        ):
             loss = step.forward()
             if has_backward(step.phases):
                 counter.in_backward = True

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from stepbench.core.rank_figures import straggler
 from stepbench.core.results import Rank, RankSamples, Row
 from stepbench.worker.team import Team
 
@@ -23,6 +24,8 @@ def joint_row(own: Row, team: Team, device: torch.device) -> Row:
     row, processes = rows[0], [one.processes[0] for one in rows]
     samples = [(one.ranks or [RankSamples(step_ms=one.step_ms)])[0] for one in processes]
     slowest = max(processes, key=lambda one: statistics.median(one.step_ms))
+    if (behind := straggler([samples])) is not None:  # all steps end together, and its phases say why
+        slowest = processes[behind]
     row.ranks, row.processes = team.gather(place), [slowest.model_copy(update={"ranks": samples})]
     row.memory = max((one.memory for one in rows), key=lambda one: one.peak_bytes or 0)
     row.check = next((one.check for one in rows if one.failed_check), row.check)

@@ -36,20 +36,22 @@ class ParallelStep(Step):
         loss: torch.Tensor = self.whole(functools.partial(Step.loss, self))
         return loss
 
-    def without_communication(self) -> contextlib.AbstractContextManager[None]:
-        """Within it the passes do this rank's own work alone, and their results mean nothing."""
-        raise NotImplementedError
+    @property
+    def needs_peers_weights(self) -> bool:
+        return False
 
 
 @dataclass(kw_only=True)
 class ReplicatedStep(ParallelStep):
+    find_unused: bool | None = None
     _calls: int = field(default=0, init=False)
     _muted: bool = field(default=False, init=False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self._find_unused = has_backward(self.phases) and self.team.any(self._leaves_weights_unused())
-        self.whole = self._ddp = parallel.replicate(self.whole, self._find_unused)
+        if self.find_unused is None:
+            self.find_unused = has_backward(self.phases) and self.team.any(self._leaves_weights_unused())
+        self.whole = self._ddp = parallel.replicate(self.whole, self.find_unused)
 
     def _leaves_weights_unused(self) -> bool:
         """DDP would wait for their gradients. Looking for them costs time, so it does that only if needed."""
@@ -75,15 +77,14 @@ class ReplicatedStep(ParallelStep):
         return self._calls >= 2  # the second call sorts the buckets anew
 
     def unseen_bytes(self) -> int:
-        return sum(weight.nbytes for weight in self._ddp.parameters() if weight.requires_grad)
-
-    def observations(self) -> dict[str, Any]:
-        return {"find_unused_parameters": self._find_unused}
+        sparse = {part.weight for part in self._ddp.modules() if getattr(part, "sparse", None) is True}
+        return sum(weight.nbytes for weight in set(self._ddp.parameters()) - sparse if weight.requires_grad)
 
     @contextlib.contextmanager
     def without_communication(self) -> Iterator[None]:
         # The second switch is for sending rank 0's buffers to the rest, as a step begins.
         self._muted, self._ddp.require_forward_param_sync = True, False
+        self.begin_micro_batch(0)
         try:
             yield
         finally:

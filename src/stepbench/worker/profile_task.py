@@ -46,7 +46,7 @@ def profile_row(job: ProfileJob, team: Team = ALONE) -> Outcome:
         step, row = assembly.step, assembly.row(job.id, job.model.name)
         timed = time_step(step, settings.warmup, settings.steps, gpu, own_process=True)
         timed.process.cold = True
-        record_communication(step, timed.process)
+        timed.warnings += record_communication(step, timed.process)
         row.processes, row.warnings = [timed.process], row.warnings + timed.warnings
         kernels = count_and_measure(row, step, timed, gpu, own_process=True)
         trace = record_trace(row, step, timed, settings.trace)

@@ -10,7 +10,7 @@ import time
 import traceback
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -39,8 +39,7 @@ def be_rank(job: StepJob, venue: Venue, folder: Path) -> NoReturn:
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     rank, store, warned = int(os.environ["RANK"]), venue.connect(), listen_to_warnings()
     patience = datetime.timedelta(seconds=job.settings.timeout + _BEYOND_THE_TIMEOUT_S)
-    groups: list[dist.ProcessGroup | None] = []
-    threading.Thread(target=_answer_roll_calls, args=(venue, rank, groups, patience), daemon=True).start()
+    threading.Thread(target=_answer_roll_calls, args=(venue, rank, patience), daemon=True).start()
     try:
         job = _on_own_device(job)
         own_store = PrefixStore("group", store)
@@ -53,7 +52,6 @@ def be_rank(job: StepJob, venue: Venue, folder: Path) -> NoReturn:
             timeout=patience,
         )
         team = Team.of_all_ranks(patience)
-        groups += team.group, team.side_group
         sharing = _share_cores(team)
         for outcome in _outcomes(job, team):
             if outcome.row:
@@ -102,15 +100,16 @@ def _share_cores(team: Team) -> list[str]:
     ] * crowded
 
 
-def _answer_roll_calls(
-    venue: Venue, rank: int, groups: list[dist.ProcessGroup | None], patience: datetime.timedelta
-) -> None:
+def _answer_roll_calls(venue: Venue, rank: int, patience: datetime.timedelta) -> None:
     """It sleeps until the supervisor asks, so it disturbs no timing."""
     store = venue.connect()
     store.wait([meeting.ROLL_CALL], patience)
     while True:
         frame = sys._current_frames()[threading.main_thread().ident or 0]
-        begun = sum(group._get_sequence_number_for_group() for group in groups if group)  # type: ignore[attr-defined]
+        groups: list[Any] = list(dist.distributed_c10d._world.pg_map)  # FSDP2 may have made its own
+        begun = sum(
+            one._get_sequence_number_for_group() for one in groups if one.size() == dist.get_world_size()
+        )
         answer = Answer(collectives=begun, place=place_in(traceback.extract_stack(frame)))
         store.set(meeting.answer(rank), answer.model_dump_json())
         time.sleep(meeting.POLL_S)

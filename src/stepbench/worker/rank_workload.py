@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import random
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,24 +40,31 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
     return workload
 
 
-def take_own_batch(
-    workload: Workload,
-    spec: ModelSpec,
-    variant: Variant,
-    settings: Settings,
-    device: torch.device,
-    team: Team,
-) -> None:
+def batch_of_another_build(
+    spec: ModelSpec, variant: Variant, settings: Settings, device: torch.device, team: Team
+) -> Any:
+    """Where a batch comes only with a model. Rank 0 builds one too, in case building waits for all ranks."""
+    if team.size == 1 or team.side_group is None or spec.library == "transformers":
+        return None
+    batch = build(spec, variant, dataclasses.replace(settings, seed=_own(settings.seed, team)), device).batch
+    gc.collect()  # so that two models are never held at once
+    return batch
+
+
+def _own(seed: int, team: Team) -> int:
+    return (seed + team.rank) % _SEEDS
+
+
+def take_own_batch(workload: Workload, built: Any, seed: int, device: torch.device, team: Team) -> None:
     """Rank 0 keeps the batch of a single process."""
     if team.rank:
-        own = dataclasses.replace(settings, seed=(settings.seed + team.rank) % _SEEDS)
         draw = workload.draw_batch
-        workload.batch = move(draw(own.seed) if draw else build(spec, variant, own, device).batch, device)
+        workload.batch = move(draw(_own(seed, team)) if draw else built, device)
     # With other draws, LayerDrop would skip other layers on each rank, whose collectives would not match.
-    seed_everything(settings.seed)
+    seed_everything(seed)
     if team.size > 1 and team.side_group is not None:
         sums = team.gather([tensor.sum().item() for tensor in tensors_in(workload.batch)])
-        if all(one == sums[0] for one in sums):
+        if sums[0] and all(one == sums[0] for one in sums):
             workload.warnings.append(
                 "all ranks have the same batch, so the check cannot tell whether they share their gradients. "
                 "Draw it at random, and leave the seeding to stepbench."

@@ -3,7 +3,6 @@
 import gc
 import weakref
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 
@@ -16,18 +15,17 @@ from stepbench.meters.memory import allocator_limit
 from stepbench.meters.nvml import Gpu
 from stepbench.worker.assemble import Assembly, assemble, backends
 from stepbench.worker.communication import record_communication
-from stepbench.worker.failures import classify
 from stepbench.worker.fingerprint import take_fingerprint, take_update_fingerprint
 from stepbench.worker.inspection import inspect_step
 from stepbench.worker.joint_row import joint_row
 from stepbench.worker.machine import choose_device
 from stepbench.worker.optimizer_step import OptimizerStep, assemble_optimizer, inspect_optimizer
+from stepbench.worker.single_process import add_single_process
 from stepbench.worker.team import ALONE, Team
 from stepbench.worker.timing import BUSY_GPU, time_step
 from stepbench.workloads.trees import move
 
 _BUSY_GPU_BYTES = 10**9  # more than a desktop takes
-_ONE_PLAIN_PROCESS = {"parallel": "none", "compile": "off", "fullgraph": False, "memory_budget": "off"}
 
 
 def run_row(job: RowJob, team: Team = ALONE) -> Iterator[Outcome]:
@@ -55,15 +53,15 @@ def run_row(job: RowJob, team: Team = ALONE) -> Iterator[Outcome]:
             if not job.fingerprint or row.failed_check:
                 return
             gc.collect()
-        for fingerprint in _fingerprints(job, device, team, timed_model):
+        for fingerprint in _fingerprints(job, device, team, row, timed_model):
             yield Outcome(row=row, fingerprint=fingerprint)
 
 
-def _assemble(job: RowJob, device: torch.device, team: Team) -> Assembly:
+def _assemble(job: RowJob, device: torch.device, team: Team, find_unused: bool | None = None) -> Assembly:
     if job.variant["phases"] == OPTIMIZER_ALONE:
         assembly = assemble_optimizer(job.model, job.variant, job.settings, device)
     else:
-        assembly = assemble(job.model, job.variant, job.settings, device, team)
+        assembly = assemble(job.model, job.variant, job.settings, device, team, find_unused=find_unused)
     if device.type == "cuda":
         torch.cuda.empty_cache()  # what building left behind is no part of the step
     return assembly
@@ -73,7 +71,7 @@ def _measure(job: RowJob, assembly: Assembly, gpu: Gpu | None) -> tuple[Row, "we
     step = assembly.step
     timed = time_step(step, job.settings.warmup, job.settings.steps, gpu, own_process=True)
     timed.process.cold = job.cold
-    record_communication(step, timed.process)
+    timed.warnings += record_communication(step, timed.process)
     row = assembly.row(job.id, job.model.name)
     row.processes, row.warnings = [timed.process], row.warnings + timed.warnings
     if job.inspect and isinstance(step, OptimizerStep):
@@ -84,9 +82,18 @@ def _measure(job: RowJob, assembly: Assembly, gpu: Gpu | None) -> tuple[Row, "we
 
 
 def _fingerprints(
-    job: RowJob, device: torch.device, team: Team, timed_model: "weakref.ref[torch.Tensor] | None"
+    job: RowJob,
+    device: torch.device,
+    team: Team,
+    row: Row | None,
+    timed_model: "weakref.ref[torch.Tensor] | None",
 ) -> Iterator[Fingerprint]:
-    step = _assemble(job, device, team).step
+    find_unused = None
+    if job.variant["parallel"] == "ddp":  # its trial pass could change the model that is to be checked
+        observed = row.observed if row else _assemble(job, device, team).observed
+        find_unused = observed.get("find_unused_parameters")
+        gc.collect()
+    step = _assemble(job, device, team, find_unused).step
     # A function may cache its model.
     if timed_model and team.any(next(step.model.parameters(), None) is timed_model()):
         return
@@ -99,19 +106,5 @@ def _fingerprints(
     del step
     gc.collect()
     if team.rank == 0:
-        yield own.model_copy(update={"single_note": "its process ended before it was done."})
-        yield own.model_copy(update=_single_process(job, device, batches))
-
-
-def _single_process(job: RowJob, device: torch.device, batches: list[Any]) -> dict[str, Any]:
-    try:
-        batches = move(batches, device)
-        step = assemble(
-            job.model, job.variant | _ONE_PLAIN_PROCESS, job.settings, device, in_turn=batches
-        ).step
-        return {
-            "single": take_fingerprint(step, job.variant | _ONE_PLAIN_PROCESS, job.settings.seed, batches)
-        }
-    except Exception as error:
-        failure = classify(error)
-        return {"single_note": "it does not fit one device." if failure.status == "oom" else failure.reason}
+        add_single_process(own, job, device, batches)
+        yield own

@@ -21,24 +21,16 @@ from typing import Any, NoReturn
 import psutil
 
 from stepbench.core.protocol import LOG_FILE, START_METHOD
+from stepbench.worker import driver
 
 _TASKS = "stepbench.worker.tasks"
 _POLL_S = 0.02
 _PR_SET_PDEATHSIG, _PR_SET_CHILD_SUBREAPER = 1, 36
-_CUDA_SUCCESS = 0
 
 
 def _prctl(option: int, value: int) -> None:
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(option, value, 0, 0, 0)
-
-
-def _cuda_driver_started() -> bool:
-    try:
-        driver = ctypes.CDLL("libcuda.so.1", mode=os.RTLD_NOLOAD)
-    except OSError:
-        return False
-    return bool(driver.cuDeviceGetCount(ctypes.byref(ctypes.c_int())) == _CUDA_SUCCESS)
 
 
 class Server:
@@ -71,18 +63,13 @@ class Server:
 
     def _preload(self, modules: list[str]) -> dict[str, Any]:
         if self._forks:
-            switch = "PYTORCH_NVML_BASED_CUDA_CHECK"  # or torch.cuda.is_available() starts the driver
-            ours = switch not in os.environ
-            os.environ.setdefault(switch, "1")
             gc.disable()  # imports make millions of objects and no garbage
             for name in (_TASKS, *modules):
-                with contextlib.suppress(Exception):  # a worker that needs it reports the error
+                with driver.left_asleep(), contextlib.suppress(Exception):  # a worker that needs it will say
                     importlib.import_module(name)
             gc.freeze()
             gc.enable()
-            if ours:
-                del os.environ[switch]
-            self._forks = not _cuda_driver_started()
+            self._forks = not driver.has_started()
         return {"start_method": "fork" if self._forks else "spawn"}
 
     def _run(self, folder: str, timeout: float, environment: dict[str, str]) -> dict[str, Any]:

@@ -44,6 +44,10 @@ class ShardedStep(ParallelStep):
     def is_ready(self) -> bool:
         return self.last_loss is not None
 
+    @property
+    def needs_peers_weights(self) -> bool:
+        return self.team.size > 1
+
     def on_one_thread(self) -> contextlib.AbstractContextManager[None]:
         # gloo's threads may be the last to let go of a buffer. Without them, FSDP2 makes the same ones.
         return self.without_communication()

@@ -137,6 +137,10 @@ class Step:
         assert self.last_loss is not None
         return self.team.mean(self.last_loss.item())
 
+    def without_communication(self) -> contextlib.AbstractContextManager[None]:
+        """Within it the passes do this rank's own work alone, and their results mean nothing."""
+        return contextlib.nullcontext()
+
     def on_one_thread(self) -> contextlib.AbstractContextManager[None]:
         """For counting a CPU's allocations, which the profiler sees on its own thread alone."""
         return contextlib.nullcontext()

@@ -5,6 +5,7 @@ It ends no process itself. The server kills whatever a worker leaves.
 
 import multiprocessing
 import os
+import re
 import socket
 import time
 from pathlib import Path
@@ -20,6 +21,7 @@ from stepbench.worker import agent, blame, meeting
 from stepbench.worker.meeting import POLL_S, Venue
 
 _LOOPBACK = "127.0.0.1"
+_OUT_OF_STEP = re.compile(r"none was behind|SIGABRT")
 _ROLL_CALL_S = 1.0  # for each of two answers
 _LAST_WORDS_S = 5.0  # a death is posted a little after the other ranks notice it
 
@@ -45,6 +47,8 @@ def supervise(job: StepJob, folder: Path) -> Outcome | None:
         return None
     failure = _watch(store, starter, rank_count(job.variant), deadline, job.settings.timeout)
     store.set(meeting.OVER, "")
+    if failure and job.variant["parallel"] == "fsdp" and _OUT_OF_STEP.search(failure.reason or ""):
+        failure.reason = f"{failure.reason} Under FSDP2, that also happens if the ranks run different blocks."
     return failure
 
 

@@ -52,7 +52,9 @@ class Trial:
 def path(baseline: Trial, winner: Trial) -> Iterator[Choice]:
     """The set-ups between them, a change at a time. Compiling comes last, so that they are cheap to try."""
     choice = baseline.choice
-    for name in sorted(choice, key=lambda name: (name == "compile", name != "checkpointing")):
+    for name in sorted(
+        choice, key=lambda name: (name == "compile", name == "batch", name != "checkpointing")
+    ):
         if choice[name] != winner.choice[name]:
             choice = choice | {name: winner.choice[name]}
             yield choice
