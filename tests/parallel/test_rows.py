@@ -69,7 +69,8 @@ def test_gradients_that_are_summed_are_a_mismatch(run):
 
 
 def test_what_one_process_cannot_repeat_is_said_and_not_guessed(run):
-    (row,) = run(f"{RANKED}:talking", **BOTH | {"parallel": "fsdp"}, timeout=60).rows
+    ddp, row = run(f"{RANKED}:talking", **BOTH, timeout=60).rows
+    assert ddp.check.reason == row.check.reason and ddp.communication_ms
     assert (row.status, row.check.verdict) == (
         "ok",
         "skipped",

@@ -49,8 +49,9 @@ def check_group(group: Sequence[Row]) -> None:
         for difference in _differences(row.check).values():
             if difference.reference == SINGLE_PROCESS:
                 continue
-            reference = trusted[difference.reference][0].check
-            if reference.verdict == "skipped" and not _differences(reference):
+            other = trusted[difference.reference][0]
+            reference, has_own_reason = other.check, has_ranks(other.variant) and row.check.verdict != "match"
+            if reference.verdict == "skipped" and not (_differences(reference) or has_own_reason):
                 reference.verdict = "match" if row.check.verdict == "match" else "skipped"
                 reference.reason = "other rows are checked against this one."
 
