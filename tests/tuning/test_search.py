@@ -115,6 +115,21 @@ def test_a_compiled_mode_never_vouches_for_itself_and_is_soon_given_up(tune, opt
     assert sum(row.failed_check for row in results.rows) == 1
 
 
+def test_an_unclear_proof_says_what_would_settle_it_and_goes_on_from_there(tune, tmp_path):
+    options = {
+        "compile": "off,cudagraph",
+        "attention": "sdpa",
+        "optimizer_impl": "fused",
+        "checkpointing": "off",
+    }
+    results = tune(FakeLauncher(noise=0.1), rounds=2, out=tmp_path / "t.json", **options)
+    assert not results.best.versus_baseline and "rounds would settle it" in " ".join(
+        rendered(results).split()
+    )
+    results = tune(FakeLauncher(1, noise=0.1), rounds=30, out=tmp_path / "t.json", resume=True, **options)
+    assert chosen(results, "compile") == ("cudagraph",) and len(timed(tune.launcher)) == 2 * 28
+
+
 def test_one_round_proves_nothing(tune):
     results = tune(rounds=1)
     assert (

@@ -162,7 +162,8 @@ def _conclusion(results: Results, labels: Labels) -> str:
             return f"So far nothing beats the baseline.{rest}"
         rival = tuning.final[-1].versus_baseline
         near = f": row {labels.number(tuning.final[-1].id)} came to {with_interval(rival)}" if rival else ""
-        return f"Nothing is shown to beat the baseline{near}.{rest}"
+        advice = f" That is unclear, and {rival.advice}" if rival and rival.advice else ""
+        return f"Nothing is shown to beat the baseline{near}.{advice}{rest}"
     who = f"{_changes(best.variant, baseline, tuning)} (row {labels.number(best.id)})"
     opening = "The winner is" if tuning.proven else "The best so far, not yet proven, is"
     text = f"{opening} {who}: {with_interval(gain)} as fast as the baseline{memory_clause(best)}."

@@ -67,5 +67,5 @@ def _why(search: Search, trial: Trial, leader: Trial | None) -> str:
         )
     if not goal.wants_speed:
         return f"it needs {behind:.0%} more memory than the leader."
-    what = "its job, with the start," if goal.train_steps else "it"
-    return f"{what} takes {behind:.0%} longer than the leader."
+    what = "its job, with the start, would take" if goal.train_steps else "its trial took"
+    return f"{what} {behind:.0%} longer than the leader's."
