@@ -128,6 +128,8 @@ def test_an_unclear_proof_says_what_would_settle_it_and_goes_on_from_there(tune,
     )
     results = tune(FakeLauncher(1, noise=0.1), rounds=30, out=tmp_path / "t.json", resume=True, **options)
     assert chosen(results, "compile") == ("cudagraph",) and len(timed(tune.launcher)) == 2 * 28
+    again = tune(rounds=30, out=tmp_path / "t.json", resume=True, **options)
+    assert again.settings["sequential"] and again.best.versus_baseline == results.best.versus_baseline
 
 
 def test_one_round_proves_nothing(tune):

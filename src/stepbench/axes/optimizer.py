@@ -29,10 +29,14 @@ _FUSED_FOR_SHARDS = ("adam", "adamw")
 UNSET: dict[str, Any] = {"optimizer": None, "optimizer_arg": {}, "optimizer_impl": None}
 
 
+def _is_left_to_the_model(context: Context) -> bool:
+    return context.model.may_bring_optimizer and context.given.isdisjoint(UNSET)
+
+
 def _resolve_name(value: str | None, variant: Variant, context: Context) -> str | None:
     if not has_update(variant["phases"]):
         return None
-    if context.model.may_bring_optimizer and context.given.isdisjoint(UNSET):
+    if _is_left_to_the_model(context):
         return None  # the function may bring its own, which only the worker finds out
     return value or DEFAULT
 
@@ -57,7 +61,7 @@ def usable(known: list[str], variant: Variant) -> list[str]:
 
 def _impl_candidates(context: Context) -> list[str | None]:
     """None is each optimizer's own default. A function's optimizer is left as it is."""
-    if context.model.may_bring_optimizer and context.given.isdisjoint(UNSET):
+    if _is_left_to_the_model(context):
         return []
     known = [facts.implementations for facts in context.facts.optimizers.values()]
     wanted = ["foreach", *["compiled"] * any("fused" not in one for one in known)]

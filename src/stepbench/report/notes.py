@@ -12,18 +12,13 @@ def notes(
     rows: Sequence[Row], labels: Labels, of_good_row: Callable[[Row, Labels], Iterator[str]] | None = None
 ) -> list[tuple[str, str]]:
     """Pairs of row numbers and text. Rows with the same note share one."""
-    return numbered(
-        (
-            (row.id, text)
-            for row in rows
-            for text in (
-                (of_good_row or _measured)(row, labels)
-                if row.status == "ok"
-                else [f"{row.status}: {row.reason}"]
-            )
-        ),
-        labels,
-    )
+
+    def texts(row: Row) -> Iterable[str]:
+        return (
+            (of_good_row or _measured)(row, labels) if row.status == "ok" else [f"{row.status}: {row.reason}"]
+        )
+
+    return numbered(((row.id, text) for row in rows for text in texts(row)), labels)
 
 
 def numbered(texts: Iterable[tuple[str, str]], labels: Labels) -> list[tuple[str, str]]:

@@ -89,14 +89,10 @@ def _title(console: Console, text: str) -> None:
 
 
 def _mark(row: Row, results: Results) -> str:
-    if row.status != "ok" or row.failed_check:
-        return (
-            "too large"
-            if row.source == "estimated"
-            else row.status
-            if row.status != "ok"
-            else row.check.verdict
-        )
+    if row.status != "ok":
+        return "too large" if row.source == "estimated" else row.status
+    if row.failed_check:
+        return row.check.verdict
     if results.best and row.id == results.best.id:
         return "best"
     return "baseline" if results.tuning and row.id == results.tuning.baseline else ""

@@ -88,7 +88,7 @@ class Launcher:
     def run(self, job: Job, timeout: float) -> Outcome:
         if self._server is None:
             self.preload([])
-        if self.torchrun and isinstance(job, StepJob) and has_ranks(job.variant) and not job.torchrun:
+        if self.torchrun and isinstance(job, StepJob) and has_ranks(job.variant):
             job = job.model_copy(
                 update={"torchrun": self.torchrun, "number": self._announce(self.torchrun, job)}
             )

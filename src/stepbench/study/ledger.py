@@ -21,7 +21,7 @@ class Ledger:
         self, results: Results, planned: Sequence[Planned], rounds: int | None, earlier: Results | None
     ):
         self._results = results
-        self._rule = _rule(rounds, earlier)
+        self._rule = stopping_rule(rounds, earlier)
         self._gave_up_checking: set[str] = set()
         results.settings["sequential"] = self._rule.sequential
         # A row that ran out of time gets another chance.
@@ -130,7 +130,7 @@ class Ledger:
         self._results.unfinished = [row.id for row in self.rows if owed.get(row.id)]
 
 
-def _rule(rounds: int | None, earlier: Results | None) -> Rule:
+def stopping_rule(rounds: int | None, earlier: Results | None) -> Rule:
     # Asking for more rounds after seeing the figures is adaptive stopping too.
     looked = earlier is not None and (
         earlier.settings.get("sequential") or earlier.settings.get("rounds") != rounds

@@ -10,7 +10,7 @@ from stepbench.core.torchrun import Torchrun
 from stepbench.worker.blame import Answer, Ending
 
 POLL_S = 0.1
-ROLL_CALL, OVER = "roll call", "over"
+DONE, ROLL_CALL, OVER = "done", "roll call", "over"
 _ENDINGS = "endings"
 _CONNECT = datetime.timedelta(seconds=60)
 
@@ -34,10 +34,6 @@ class Venue:
 
 def torchrun_store(torchrun: Torchrun, prefix: str) -> Store:
     return Venue.of(torchrun, prefix).connect()
-
-
-def done(rank: int) -> str:
-    return f"done/{rank}"
 
 
 def answer(rank: int) -> str:

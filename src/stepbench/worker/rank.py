@@ -59,7 +59,8 @@ def be_rank(job: StepJob, venue: Venue, folder: Path) -> NoReturn:
                 outcome.row.warnings += [text for text in sharing if text not in outcome.row.warnings]
             if rank == 0:
                 write_atomically(folder / OUTCOME_FILE, outcome.model_dump_json())
-        store.set(meeting.done(rank), "")
+        if rank == 0:
+            store.set(meeting.DONE, "")
     except BaseException as error:
         outcome = classify(error, warned)
         outcome.log = traceback.format_exc()

@@ -54,7 +54,7 @@ def supervise(job: StepJob, folder: Path) -> Outcome | None:
 
 def _watch(store: Store, starter: Any, size: int, deadline: float, timeout: float) -> Outcome | None:
     pause = min(_ROLL_CALL_S, timeout / 10)
-    while not store.check([meeting.done(0)]):
+    while not store.check([meeting.DONE]):
         gone = not starter.is_alive()
         if meeting.endings(store):
             return _cause(store, size, min(time.monotonic() + _LAST_WORDS_S, deadline - pause))

@@ -52,7 +52,7 @@ class Bench:
 
     def _hopeless(self, planned: Planned, seconds: float) -> str | None:
         size = tuple(str(planned.variant[name]) for name in ("batch", "set", "train"))
-        room = min(filter(None, (self._goal.peak_cap, self._goal.capacity)), default=None)
+        room = self._goal.room
         if not room or size in self._roomy:
             return None
         estimate = self._estimator.row(planned.model, planned.variant, seconds)

@@ -4,8 +4,9 @@ import itertools
 import math
 
 from stepbench.core.results import Contribution, Row
-from stepbench.study.tuning.goal import log_ms_a_sample
+from stepbench.study.tuning.goal import Goal, log_ms_a_sample
 from stepbench.study.tuning.search import Search
+from stepbench.study.tuning.standings import Standings
 from stepbench.study.tuning.trial import Trial, path
 
 _WITHIN_NOISE = 0.02
@@ -43,11 +44,12 @@ def frontier(search: Search) -> list[str]:
 
 def why_lost(search: Search, leader: Trial | None, winner: Trial | None) -> dict[str, str]:
     """The two differ if the leader's gain did not hold."""
-    return {key: _why(search, trial, leader) for key, trial in search.trials.items() if trial is not winner}
+    standings, others = search.standings(), (trial for trial in search.trials.values() if trial is not winner)
+    return {trial.row.id: _why(trial, leader, standings, search.goal) for trial in others}
 
 
-def _why(search: Search, trial: Trial, leader: Trial | None) -> str:
-    row, goal, standings = trial.row, search.goal, search.standings()
+def _why(trial: Trial, leader: Trial | None, standings: Standings, goal: Goal) -> str:
+    row = trial.row
     if row.status != "ok":
         return f"{row.reason}" if row.source == "estimated" else f"{row.status}: {row.reason}"
     if row.failed_check:

@@ -51,6 +51,11 @@ class Goal:
         within = round(_FOR_TENSORS * self.allocator_bytes) if self.allocator_bytes else None
         return min(filter(None, (self.peak_cap, within)), default=None)
 
+    @property
+    def room(self) -> int | None:
+        """What no peak can exceed."""
+        return min(filter(None, (self.peak_cap, self.capacity)), default=None)
+
     def excess(self, row: Row) -> str | None:
         """Of a measured row."""
         memory = row.memory
@@ -70,8 +75,7 @@ class Goal:
             fixed = (kinds.get("parameters") or 0) + (kinds.get("optimizer_state") or 0)
             kept = 0 if estimate.variant["compile"] == "fx" else kinds.get("activations") or 0
             least = fixed + kept // _COMPILER_SAVES_AT_MOST
-        room = min(filter(None, (self.peak_cap, self.capacity)), default=None)
-        if room and least > room:
+        if (room := self.room) and least > room:
             return f"estimated to need at least {size(least)} of the {size(room)}, so it was not run."
         return None
 

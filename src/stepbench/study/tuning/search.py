@@ -42,8 +42,8 @@ class Search:
     def standings(self) -> Standings:
         return Standings(list(self.trials.values()), self.goal, self.space.planned(self.space.defaults).id)
 
-    def moves(self) -> Moves:
-        return Moves(self.space, self.goal, self.trials, self.standings())
+    def moves(self, standings: Standings) -> Moves:
+        return Moves(self.space, self.goal, self.trials, standings)
 
     def run(self) -> None:
         """Until nothing is left that may win, or only the time to prove the leader."""
@@ -51,7 +51,8 @@ class Search:
             self._save()
 
     def _take_a_step(self) -> bool:
-        standings, moves = self.standings(), self.moves()
+        standings = self.standings()
+        moves = self.moves(standings)
         choices = moves.open
         costly = [one for one in choices if is_costly(self.space.planned(one).variant)]
         cheap = [one for one in choices if one not in costly]

@@ -6,10 +6,10 @@ from pathlib import Path
 from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts
 from stepbench.core.results import Comparison, Results, Row, Tuning
-from stepbench.core.stats import Rule
 from stepbench.study import grid
 from stepbench.study.base import GridStudy
 from stepbench.study.launcher import Launcher, OutOfTime
+from stepbench.study.ledger import stopping_rule
 from stepbench.study.out_file import OutFile
 from stepbench.study.survey import Surveyed, preload_for_rows
 from stepbench.study.tuning import findings
@@ -100,10 +100,8 @@ class TuneStudy(GridStudy):
         final = earlier.tuning.final if earlier and earlier.tuning else []
         if not all(row.id in self._search.trials for row in final):  # the model has changed since
             final = []
-        looked = (
-            bool(final) and earlier is not None and earlier.settings.get("rounds") != self._settings.rounds
-        )
-        rule = Rule(self._settings.rounds, sequential=self._settings.rounds is None or looked)
+        rule = stopping_rule(self._settings.rounds, earlier if final else None)
+        self.results.settings["sequential"] = rule.sequential
         while True:
             self._proof = None
             self._search.run()
@@ -129,7 +127,8 @@ class TuneStudy(GridStudy):
         search, tuning, proof = self._search, self._tuning, self._proof
         if proof and not all(trial.can_win for trial in proof.pair):
             proof = None
-        standings, moves = search.standings(), search.moves()
+        standings = search.standings()
+        moves = search.moves(standings)
         baseline, winner = standings.baseline, standings.leader
         leader, best = proof.pair[-1] if proof else winner, winner.row if winner else None
         if proof:
