@@ -406,6 +406,8 @@ class Results(Record):
 
     format: int = FORMAT
     command: str
+    command_line: list[str] | None = None
+    """The words of a command that runs it again, with what --config held. Secrets are left out."""
     environment: dict[str, Any] = Field(default_factory=dict)
     settings: dict[str, Any] = Field(default_factory=dict)
     rows: list[Row]
