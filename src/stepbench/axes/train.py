@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import importlib.util
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, cast
 
 from stepbench.axes.base import EVERYTHING, Axis
 from stepbench.core import parse
 from stepbench.core.errors import NotForThisModel, UnsupportedError, UsageError, summary, unknown
+from stepbench.core.extras import import_extra
 
 if TYPE_CHECKING:
     from torch import nn
@@ -88,10 +88,7 @@ def apply(model: nn.Module, value: str) -> nn.Module:
 
 
 def _add_lora(model: nn.Module, rank: int, targets: list[str]) -> nn.Module:
-    if importlib.util.find_spec("peft") is None:
-        raise UnsupportedError("LoRA needs PEFT: pip install peft")
-    import peft
-
+    peft = import_extra("peft", "LoRA", UnsupportedError)
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     usual = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, "all-linear")
     try:

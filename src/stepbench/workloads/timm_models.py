@@ -1,6 +1,5 @@
 """timm's image classifiers."""
 
-import importlib.util
 import inspect
 from typing import Any
 
@@ -10,6 +9,7 @@ from torch.nn import functional
 
 from stepbench.axes import precision, shape
 from stepbench.core.errors import UsageError, summary, unknown
+from stepbench.core.extras import import_extra
 from stepbench.core.files import short_digest
 from stepbench.core.job import ModelFacts
 from stepbench.core.model_spec import ModelSpec
@@ -81,9 +81,7 @@ def _cross_entropy(model: Any, batch: dict[str, torch.Tensor]) -> torch.Tensor:
 
 
 def _timm() -> Any:
-    if importlib.util.find_spec("timm") is None:
-        raise UsageError("this model needs timm: pip install timm")
-    return importlib.import_module("timm")
+    return import_extra("timm", "this model")
 
 
 def _name(spec: ModelSpec) -> str:
