@@ -1,0 +1,152 @@
+"""Results as one flat record for each row: the form of the CSV, pandas and W&B."""
+
+import json
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stepbench.core.results import Results, Row, Speedup, Timing
+
+_ALWAYS = (
+    *("id", "model", "source", "status", "reason", "step_ms", "step_low_ms", "step_high_ms", "peak_bytes"),
+    *("baseline", "speedup", "speedup_low", "speedup_high", "verdict", "memory_saved_fraction", "check"),
+)
+_TIMES = ("forward", "backward", "optimizer", "data", "other", "communication")
+_AS_THEY_ARE = (
+    *("fits", "max_batch", "min_gpus", "floor_ms", "samples_per_s", "tokens_per_s", "tflops_per_s"),
+    *("gb_per_s", "power_w", "energy_j", "parameters", "trainable_parameters", "samples_per_step"),
+    *("tokens_per_step", "flops_per_step", "bytes_per_step", "kernel_launches", "straggler", "interval"),
+)
+
+Fields = Iterator[tuple[str, Any]]
+
+
+def records(results: Results) -> list[dict[str, Any]]:
+    """All records have the same keys, which end in their unit. A value is a number, text, a bool or None.
+
+    Beyond the main columns, one that would be None in every row is left out.
+    """
+    baselines = {row.versus_baseline.baseline for row in results.rows if row.versus_baseline}
+    return aligned(
+        [
+            {key: _scalar(value) for key, value in _fields(row, results, row.id in baselines)}
+            for row in results.rows
+        ]
+    )
+
+
+def aligned(found: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """A key that only a later record has goes after the one before it there, so that kin stay together."""
+    following: dict[str | None, str | None] = {None: None}
+    for record in found:
+        before = None
+        for key in record:
+            if key not in following:
+                following[key], following[before] = following[before], key
+            before = key
+    filled = {key for record in found for key, value in record.items() if value is not None}
+    keys, at = [], following[None]
+    while at is not None:
+        keys += [at] * (at in filled or at in _ALWAYS)
+        at = following[at]
+    return [{key: record.get(key) for key in keys} for record in found]
+
+
+def _scalar(value: Any) -> Any:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, (list, dict)) else value
+
+
+def _fields(row: Row, results: Results, is_baseline: bool) -> Fields:
+    yield from (("id", row.id), ("model", row.model))
+    for name, value in row.variant.items():
+        yield from _each(f"{name}.{{}}", value) if isinstance(value, dict) else [_axis(name, value)]
+    yield from (("source", row.source), ("status", row.status), ("reason", row.reason))
+    yield from _timing("step", row.step_ms)
+    yield "peak_bytes", row.memory.peak_bytes
+    against = row.versus_baseline
+    yield "baseline", against and against.baseline
+    yield from _speedup("speedup", against)
+    yield "verdict", against.verdict if against else "baseline" if is_baseline else None
+    yield "memory_saved_fraction", against and against.memory_saved
+    yield from (("check", row.check.verdict), ("check_reason", row.check.reason))
+    yield from _of_tuning(row, results)
+    for name in _TIMES:
+        yield from _timing(name, getattr(row, f"{name}_ms"))
+    for phase, speedup in against.phases.items() if against else ():
+        yield from _speedup(f"{phase}_speedup", speedup)
+    yield from _memory(row)
+    yield from ((name, getattr(row, name)) for name in _AS_THEY_ARE)
+    yield from (("mfu_fraction", row.mfu), ("copy_rate_fraction", row.share_of_copy_rate))
+    yield "rounds", len(row.processes) or None
+    yield from _of_commands(row)
+    yield from _each("observed.{}", row.observed)
+    yield "warnings", "\n".join(row.warnings) or None
+    yield "unfinished", row.id in results.unfinished if results.unfinished else None
+
+
+def _axis(name: str, value: Any) -> tuple[str, Any]:
+    return ("memory_budget_bytes" if name == "memory_budget" else name), value
+
+
+def _each(pattern: str, values: Mapping[str, Any] | None) -> Fields:
+    before, _, after = pattern.partition("{}")
+    return ((f"{before}{key}{after}", value) for key, value in (values or {}).items())
+
+
+def _timing(name: str, timing: Timing | None) -> Fields:
+    yield f"{name}_ms", timing and timing.median
+    yield f"{name}_low_ms", timing and timing.low
+    yield f"{name}_high_ms", timing and timing.high
+
+
+def _speedup(name: str, speedup: Speedup | None) -> Fields:
+    yield name, speedup and speedup.speedup
+    yield f"{name}_low", speedup and speedup.low
+    yield f"{name}_high", speedup and speedup.high
+
+
+def _memory(row: Row) -> Fields:
+    memory = row.memory
+    yield from (("reserved_bytes", memory.reserved_bytes), ("process_bytes", memory.process_bytes))
+    yield from _each("{}_peak_bytes", memory.by_phase)
+    yield from _each("{}_bytes", memory.by_kind)
+    yield "peak_phase", memory.peak_phase
+    yield from _each("{}_at_peak_bytes", row.graph.at_peak if row.graph else memory.at_peak)
+
+
+def _of_tuning(row: Row, results: Results) -> Fields:
+    if tuning := results.tuning:
+        yield "best", results.best is not None and results.best.id == row.id
+        yield from (("frontier", row.id in tuning.frontier), ("lost", tuning.lost.get(row.id)))
+        if proof := next((final for final in tuning.final if final.id == row.id), None):
+            yield from _timing("proof_step", proof.step_ms)
+            yield from _speedup("proof_speedup", proof.versus_baseline)
+            yield "proof_verdict", proof.versus_baseline and proof.versus_baseline.verdict
+            yield "proof_memory_saved_fraction", proof.versus_baseline and proof.versus_baseline.memory_saved
+            yield "job_s", tuning.job_s.get(row.id)
+
+
+def _of_commands(row: Row) -> Fields:
+    if compilation := row.compilation:
+        yield from (("compile_cold_s", compilation.cold_s), ("compile_warm_s", compilation.warm_s))
+        yield "graph_breaks", compilation.graph_breaks
+        yield "break_even_steps", compilation.break_even_steps
+    if scaling := row.scaling:
+        yield "scaling_fraction", scaling.efficiency
+        yield from (("scaling_low_fraction", scaling.low), ("scaling_high_fraction", scaling.high))
+    yield "remedies", [remedy.changes for remedy in row.remedies or ()] or None
+    if graph := row.graph:
+        yield from (("predicted_peak_bytes", graph.peak_bytes), ("plain_peak_bytes", graph.plain_peak_bytes))
+        yield from (("nodes", len(graph.nodes)), ("nodes_ms", graph.time_ms))
+        yield "recomputed_ms", graph.recomputed_ms
+    if profile := row.profile:
+        yield from (("kernel_ms", profile.kernel_ms), ("idle_fraction", profile.idle_share))
+        yield "launches", profile.launches
+        yield from ((f"kernel_{kind.replace(' ', '_')}_ms", ms) for kind, ms in profile.by_kind.items())
+        yield "diagnoses", ", ".join(found.rule for found in profile.diagnoses) or None
+    if watch := row.watch:
+        yield from (("steps", watch.steps or None), ("step_mean_ms", watch.mean_step_ms))
+        yield from _each("{}_mean_ms", watch.mean_ms)
+        yield from (("ending", watch.ending), ("exit_status", watch.exit_status))
+        yield "gpu_growth_bytes_per_step", watch.gpu_growth and watch.gpu_growth.bytes_per_step
+        yield "host_growth_bytes_per_step", watch.host_growth and watch.host_growth.bytes_per_step
+        yield "late_ms", watch.straggler and watch.straggler.late_ms
