@@ -8,7 +8,8 @@ from stepbench.core.version import __version__
 
 if TYPE_CHECKING:
     from stepbench.api import estimate, optim, profile, run, tune
-    from stepbench.core.results import Graph, Results, Row
+    from stepbench.core.graphed import Graph
+    from stepbench.core.results import Results, Row
     from stepbench.core.store import load
     from stepbench.inprocess.built import build
     from stepbench.inprocess.compiled import CompiledStep, compile_step
@@ -41,7 +42,7 @@ __all__ = [
 # Imported on first use: `import stepbench` is quick, and never imports torch.
 _HOMES = {
     "CompiledStep": "inprocess.compiled",
-    "Graph": "core.results",
+    "Graph": "core.graphed",
     "Results": "core.results",
     "Row": "core.results",
     "TracedStep": "inprocess.traced",

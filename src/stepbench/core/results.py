@@ -6,15 +6,16 @@ from typing import Any, Literal
 from pydantic import Field
 
 from stepbench.core.files import write_atomically
+from stepbench.core.graphed import Graph
 from stepbench.core.profiled import Profile
 from stepbench.core.record import Record
+from stepbench.core.tuned import Tuning
 from stepbench.core.watched import Watch
 
 FORMAT = 1
 
 Variant = dict[str, Any]
 Status = Literal["ok", "oom", "unsupported", "timeout", "crashed", "error"]
-Role = Literal["traced", "update", "recompute", "offload", "communicate", "bookkeeping"]
 Verdict = Literal["faster", "slower", "same", "unclear"]
 Fits = Literal["yes", "no", "marginal"]
 SINGLE_PROCESS = "single-process"
@@ -206,68 +207,6 @@ class Fingerprint(Record):
     """Why there is none."""
 
 
-class GraphNode(Record):
-    """One operator. Its time and scratch memory are measured with it running alone."""
-
-    name: str
-    """As in the graph's code."""
-    operator: str
-    phase: str
-    module: str
-    role: Role
-    time_ms: float | None
-    """Null where it could not run alone."""
-    made_bytes: int
-    """Of its results. A view or a write in place makes none."""
-    scratch_bytes: int
-
-
-class GraphTensor(Record):
-    """One storage, with all its views. Uses are positions among the graph's nodes."""
-
-    name: str
-    kind: Literal["parameter", "buffer", "batch", "optimizer_state", "gradient", "activation", "temporary"]
-    size_bytes: int
-    shape: list[int]
-    dtype: str
-    module: str | None = None
-    made_at: int | None = None
-    """Null for the graph's inputs, which are live throughout."""
-    freed_at: int | None = None
-    last_forward_use: int | None = None
-    """Null for an activation that is recomputed, or has come back from the host."""
-    first_backward_use: int | None = None
-    idle_ms: float | None = None
-    """The nodes' time between those two."""
-
-
-class Graph(Record):
-    """The whole step as one graph. Peaks and the timeline are predictions."""
-
-    peak_bytes: int
-    peak_at: int
-    """The position of the node in which the peak falls."""
-    at_peak: dict[str, int]
-    """Each kind of tensor at that moment. They add up to the peak."""
-    time_ms: float
-    """The sum over the nodes."""
-    planning_s: float
-    """What tracing and fitting the budget took."""
-    budget_bytes: int | None = None
-    plain_peak_bytes: int
-    """The peak without a budget."""
-    recomputed_ms: float = 0.0
-    early_update: bool = False
-    """Whether weights are updated, and their gradients freed, during the backward pass."""
-    offloaded_bytes: int = 0
-    timeline: list[int] = Field(repr=False)
-    """The live bytes while each node runs."""
-    nodes: list[GraphNode] = Field(repr=False)
-    tensors: list[GraphTensor] = Field(repr=False)
-    code_file: str | None = None
-    """From the folder of the results."""
-
-
 class Row(Record):
     """One variant of one model. A figure that was not measured is None."""
 
@@ -361,44 +300,7 @@ class GeometricMean(Speedup):
     step_ms: float
 
 
-class Contribution(Record):
-    """One step from the baseline towards the winner, by the trials on either side of it."""
-
-    changes: Variant
-    row: str
-    """The id of the trial after it."""
-    speedup: float
-    memory_saved: float | None = None
-
-
-class Tuning(Record):
-    """What `tune` found beside the winner. The results' rows are its trials."""
-
-    space: dict[str, list[Any]]
-    """The values of each axis that was searched."""
-    set_ups: int
-    defaults: str
-    """The id of the set-up with each axis's first value."""
-    baseline: str | None = None
-    """The same, or if that does not run and fit, the id of the first trial that does."""
-    final: list[Row] = Field(default_factory=list)
-    """The baseline and the leader, measured again in fresh processes."""
-    proven: bool = False
-    """Whether that was completed, in more than one round."""
-    job_s: dict[str, float] = Field(default_factory=dict)
-    """With --train-steps, the time of the whole job under each of those two."""
-    contributions: list[Contribution] = Field(default_factory=list)
-    frontier: list[str] = Field(default_factory=list)
-    """The ids of the trials that no other beats in both time and peak, from the fastest on."""
-    lost: dict[str, str] = Field(default_factory=dict)
-    """Why, by id."""
-    skipped: dict[str, str] = Field(default_factory=dict)
-    """Why a value was not tried together with the leader's others."""
-    training_arguments: dict[str, Any] | None = None
-    not_in_trainer: list[str] = Field(default_factory=list)
-    """The parts of the winner that TrainingArguments cannot express."""
-    script: str | None = None
-    """The file of --emit."""
+Tuning.model_rebuild()  # now that there is a Row
 
 
 class Results(Record):

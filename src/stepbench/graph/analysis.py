@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import Tensor, fx
 
-from stepbench.core.results import KINDS, Graph, GraphNode, GraphTensor
+from stepbench.core.graphed import Graph, GraphNode, GraphTensor
+from stepbench.core.results import KINDS
 from stepbench.graph import timeline
 from stepbench.graph.budget import Plan
 from stepbench.graph.costs import Costs

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.fx.node import map_aggregate
 
-from stepbench.core.results import Role
+from stepbench.core.graphed import Role
 
 _GPU_GRANULE = 512
 

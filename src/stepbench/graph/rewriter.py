@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from stepbench.core.results import Role
+from stepbench.core.graphed import Role
 from stepbench.graph.program import Op, Program, Storage, Value, before, make_op, without_dead_code
 
 

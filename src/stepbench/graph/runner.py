@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import UsageError
-from stepbench.core.results import Graph
+from stepbench.core.graphed import Graph
 from stepbench.fast import batches
 from stepbench.graph import agreement, update
 from stepbench.graph.analysis import analyse

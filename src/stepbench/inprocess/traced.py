@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from stepbench.axes import AXES
 from stepbench.axes.optimizer import weights_of
 from stepbench.core.errors import BudgetError, UsageError
-from stepbench.core.results import Graph
+from stepbench.core.graphed import Graph
 from stepbench.fast.passes import split_loss
 from stepbench.graph.codegen import readable
 from stepbench.graph.runner import Runner

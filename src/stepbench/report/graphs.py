@@ -5,8 +5,9 @@ from collections.abc import Iterator, Sequence
 
 from rich.console import Console
 
+from stepbench.core.graphed import Graph, GraphTensor
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import PHASES, Graph, GraphTensor, Row
+from stepbench.core.results import PHASES, Row
 from stepbench.report.estimates import print_at_peak
 from stepbench.report.labels import Labels, groups, with_margin
 from stepbench.report.notes import left_out, notes

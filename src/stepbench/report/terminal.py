@@ -5,7 +5,8 @@ from collections.abc import Callable, Sequence
 from rich.console import Console
 
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import Results, Row, Tuning
+from stepbench.core.results import Results, Row
+from stepbench.core.tuned import Tuning
 from stepbench.report.conclusion import conclusion
 from stepbench.report.estimates import print_estimates
 from stepbench.report.graphs import print_graphs

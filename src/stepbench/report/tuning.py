@@ -6,8 +6,9 @@ from rich.console import Console
 
 from stepbench.axes import AXES
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import Contribution, Results, Row, Tuning, Variant
+from stepbench.core.results import Results, Row, Variant
 from stepbench.core.settings import flag
+from stepbench.core.tuned import Contribution, Tuning
 from stepbench.report.conclusion import memory_clause
 from stepbench.report.labels import Labels, count, differences, ratio, with_interval, with_margin
 from stepbench.report.notes import left_out, numbered

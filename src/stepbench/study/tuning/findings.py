@@ -3,7 +3,8 @@
 import itertools
 import math
 
-from stepbench.core.results import Contribution, Row
+from stepbench.core.results import Row
+from stepbench.core.tuned import Contribution
 from stepbench.study.tuning.goal import Goal, log_ms_a_sample
 from stepbench.study.tuning.search import Search
 from stepbench.study.tuning.standings import Standings

@@ -5,7 +5,8 @@ from pathlib import Path
 
 from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts
-from stepbench.core.results import Comparison, Results, Row, Tuning
+from stepbench.core.results import Comparison, Results, Row
+from stepbench.core.tuned import Tuning
 from stepbench.study import grid
 from stepbench.study.base import GridStudy
 from stepbench.study.launcher import Launcher, OutOfTime
