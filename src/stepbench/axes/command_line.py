@@ -13,9 +13,12 @@ from stepbench.core.settings import flag
 
 
 def run_command(model: str, values: Mapping[str, Any], settings: Sequence[str] = ()) -> str:
+    return shlex.join(["stepbench", "run", model, *axis_words(values), *settings])
+
+
+def axis_words(values: Mapping[str, Any]) -> list[str]:
     """A tuple holds several values to compare, also within `set`."""
-    words = [word for name in AXES if name in values for word in _words(name, values[name])]
-    return shlex.join(["stepbench", "run", model, *words, *settings])
+    return [word for name in AXES if name in values for word in _words(name, values[name])]
 
 
 def _words(name: str, value: Any) -> Iterator[str]:

@@ -2,7 +2,6 @@
 
 import abc
 import contextlib
-import dataclasses
 import datetime
 import time
 from typing import Literal
@@ -11,14 +10,12 @@ from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts
 from stepbench.core.results import Results, Row
 from stepbench.study import grid
-from stepbench.study.commands import SETTINGS_OF
 from stepbench.study.launcher import Launcher
 from stepbench.study.out_file import OutFile, prepare_trace_folder
 from stepbench.study.progress import Listener
 from stepbench.study.request import Request
+from stepbench.study.rerun import command_line, saved_settings
 from stepbench.study.survey import Surveyed, preload_for_rows, survey
-
-_NOT_SAVED = ("out", "emit", "trace", "memory_snapshot", "resume", "dry_run")
 
 
 class GridStudy(abc.ABC):
@@ -38,11 +35,8 @@ class GridStudy(abc.ABC):
         self.results = Results(
             command=request.command,
             environment={"started": datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")},
-            settings={
-                name: value
-                for name, value in dataclasses.asdict(self._settings).items()
-                if name in SETTINGS_OF[request.command] and name not in _NOT_SAVED
-            },
+            command_line=command_line(request),
+            settings=saved_settings(request),
             rows=[],
         )
 

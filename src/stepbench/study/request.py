@@ -32,6 +32,7 @@ class Request:
     axes: dict[str, list[Any]]  # only those that the user named
     settings: Settings
     auto_batch: bool = False
+    named: tuple[str, ...] = ()  # the MODEL arguments, before lists were expanded
 
     @property
     def target(self) -> gpus.Target | None:
@@ -92,7 +93,7 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
             )
     specs = list(dict.fromkeys(spec for model in models for spec in expand(str(model))))
     require_small_grid([len(specs), *map(len, axes.values())])
-    request = Request(command, specs, axes, Settings(**settings), auto_batch)
+    request = Request(command, specs, axes, Settings(**settings), auto_batch, tuple(map(str, models)))
     if command == "tune":
         _require_one_job(request)
     if command == "profile":

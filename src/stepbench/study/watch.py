@@ -14,6 +14,7 @@ from stepbench.core.results import Results, Row, Variant
 from stepbench.core.torchrun import Torchrun
 from stepbench.core.watch_protocol import StepReport
 from stepbench.core.watched import Watch
+from stepbench.study.rerun import setting_words
 from stepbench.study.script import GRACE_S, Script
 from stepbench.study.watched_steps import WatchedSteps
 
@@ -45,6 +46,9 @@ class WatchStudy:
         self._name, self._arguments = _text(Path(script).absolute().name), list(map(_text, arguments))
         self._settings = {"steps": steps, "warmup": warmup}
         self._torchrun = torchrun
+        ours = [*setting_words(self._settings), *["--"] * script.startswith("-")]
+        launch = ["torchrun", "--nproc-per-node", str(torchrun.world_size), "-m"] if torchrun else []
+        self._command_line = [*launch, "stepbench", "watch", *ours, _text(script), *self._arguments]
         options = ["-u"] * bool(torchrun) + ["--"] * script.startswith("-")  # torchrun's Python is unbuffered
         self.script = Script([*options, script, *arguments], steps, warmup, bool(torchrun))
         self._started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
@@ -69,8 +73,13 @@ class WatchStudy:
 
     def _results(self, status: int | None) -> Results:
         environment = {"started": self._started, **self._heard.get("described", {}).get("environment", {})}
-        rows = [self._row(status)]
-        return Results(command="watch", environment=environment, settings=self._settings, rows=rows)
+        return Results(
+            command="watch",
+            command_line=self._command_line,
+            environment=environment,
+            settings=self._settings,
+            rows=[self._row(status)],
+        )
 
     def _hear(self, topic: str, content: Any) -> None:
         if topic == "step":
