@@ -12,6 +12,7 @@ import psutil
 import torch
 
 from stepbench.core.errors import UsageError
+from stepbench.core.files import short_digest
 from stepbench.core.version import __version__
 from stepbench.meters.cpu_load import usable_cores
 from stepbench.meters.nvml import Gpu
@@ -40,10 +41,24 @@ def installed(package: str) -> str | None:
 
 
 def cpu_name() -> str:
+    found = re.search(r"model name\s*: (.+)", _read("/proc/cpuinfo"))
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def host() -> str:
+    """Equal for two runs on one machine, which it does not name."""
+    # CI runners are clones of one image, with its name and machine id. Only a boot is a runner's own.
+    if os.environ.get("CI", "").lower() not in ("", "0", "false"):
+        marks = [_read("/proc/sys/kernel/random/boot_id") or f"{platform.node()} {psutil.boot_time()}"]
+    else:
+        marks = [platform.node(), _read("/etc/machine-id")]
+    return short_digest(repr(marks).encode())
+
+
+def _read(path: str) -> str:
     with contextlib.suppress(OSError):
-        if found := re.search(r"model name\s*: (.+)", Path("/proc/cpuinfo").read_text()):
-            return found[1]
-    return platform.processor() or platform.machine()
+        return Path(path).read_text(errors="replace")
+    return ""
 
 
 def environment(device: torch.device) -> dict[str, Any]:
@@ -54,6 +69,7 @@ def environment(device: torch.device) -> dict[str, Any]:
         "transformers": installed("transformers"),
         "peft": installed("peft"),
         "flash_attn": installed("flash-attn"),
+        "host": host(),
         "platform": platform.platform(),
         "cpu": cpu_name(),
         "cpu_cores": len(usable_cores()),
