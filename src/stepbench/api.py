@@ -10,6 +10,7 @@ from stepbench.core.results import Results
 from stepbench.core.torchrun import Torchrun
 from stepbench.report.progress import ConsoleProgress, NoticesOnly
 from stepbench.report.terminal import print_plan
+from stepbench.report.wandb_log import log_or_warn, require_wandb
 from stepbench.study.commands import Command
 from stepbench.study.follower import follow
 from stepbench.study.kinds import STUDY_OF
@@ -48,6 +49,7 @@ def run(
     set: Assignments = None,
     device: object = None,
     out: str | Path | None = None,
+    wandb: str | None = None,
     resume: bool | None = None,
     trace: str | Path | None = None,
     config: str | Path | None = None,
@@ -83,6 +85,7 @@ def optim(
     set: Assignments = None,
     device: object = None,
     out: str | Path | None = None,
+    wandb: str | None = None,
     resume: bool | None = None,
     trace: str | Path | None = None,
     config: str | Path | None = None,
@@ -132,6 +135,7 @@ def estimate(
     max_batch: bool | None = None,
     min_gpus: bool | None = None,
     out: str | Path | None = None,
+    wandb: str | None = None,
     config: str | Path | None = None,
     timeout: float | None = None,
     seed: int | None = None,
@@ -175,6 +179,7 @@ def profile(
     memory_snapshot: str | Path | None = None,
     device: object = None,
     out: str | Path | None = None,
+    wandb: str | None = None,
     config: str | Path | None = None,
     warmup: int | None = None,
     steps: int | None = None,
@@ -220,6 +225,7 @@ def tune(
     emit: str | Path | None = None,
     device: object = None,
     out: str | Path | None = None,
+    wandb: str | None = None,
     resume: bool | None = None,
     config: str | Path | None = None,
     rounds: int | None = None,
@@ -248,9 +254,17 @@ def _study(command: Command, models: Sequence[Any], progress: bool, **options: A
     if torchrun and torchrun.rank:
         follow(torchrun)
         return Results(command=command, rows=[])
+    if request.settings.wandb:
+        require_wandb()
     with ConsoleProgress() if progress else NoticesOnly() as listener, Launcher(torchrun) as launcher:
         study = STUDY_OF[command](request, listener)
         results = study.run(launcher)
     if request.settings.dry_run:
         print_plan(study.planned_rows, Console(highlight=False), results.tuning)
+    elif request.settings.wandb and results.rows:
+        # Ctrl-C during a slow upload must not cost the caller the results.
+        try:
+            log_or_warn(results, request.settings.wandb)
+        except KeyboardInterrupt:
+            listener.notice("Logging to W&B was interrupted.")
     return results

@@ -53,6 +53,7 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
 
     from stepbench.report.progress import ConsoleProgress
     from stepbench.report.terminal import print_plan, print_results
+    from stepbench.report.wandb_log import log_or_warn, require_wandb
     from stepbench.study.follower import follow
     from stepbench.study.kinds import STUDY_OF
     from stepbench.study.launcher import Launcher
@@ -64,6 +65,8 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
         if request.starts_ranks:
             follow(torchrun)
         return 0
+    if request.settings.wandb:
+        require_wandb()
     console, progress = Console(highlight=False), ConsoleProgress()
     study = STUDY_OF[command](request, progress, started)
     try:
@@ -84,6 +87,8 @@ def execute(arguments: argparse.Namespace, command: Command) -> int:
         return 0 if any(row.status == "ok" for row in study.planned_rows) else 1
     if results.rows:
         print_results(results, console)
+        if request.settings.wandb:
+            log_or_warn(results, request.settings.wandb)
     if results.tuning:  # that some set-ups fail is what a search is for
         return 0 if results.best else 1
     measured = [row for row in results.rows if row.status == "ok"]

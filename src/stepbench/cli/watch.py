@@ -24,11 +24,12 @@ _OPTIONS: dict[str, tuple[parse.Parser, str, str]] = {
         f"steps to leave out (default: {DEFAULT_WARMUP}, and any later one in which torch.compile compiles)",
     ),
     "out": (SETTINGS["out"].parse, "FILE.json", "save the results"),
+    "wandb": (SETTINGS["wandb"].parse, "PROJECT", SETTINGS["wandb"].help),
 }
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
-    parser.usage = "stepbench watch [--steps N] [--warmup N] [--out FILE.json] SCRIPT.py [ARG...]"
+    parser.usage = "stepbench watch [options] SCRIPT.py [ARG...]"
     parser.epilog = "Everything after SCRIPT.py is the script's own. So are the output and the exit status. "
     parser.epilog += "On several GPUs: torchrun --nproc-per-node N -m stepbench watch SCRIPT.py [ARG...]"
     for name, (_, metavar, help) in _OPTIONS.items():
@@ -80,12 +81,13 @@ def execute(arguments: argparse.Namespace) -> int:
 
     from stepbench.core.torchrun import Torchrun
     from stepbench.report.labels import printable
+    from stepbench.report.wandb_log import log_or_warn, require_wandb
     from stepbench.report.watch import print_watch
     from stepbench.study.out_file import OutFile
     from stepbench.study.watch import WatchStudy, require_script
     from stepbench.study.watch_ranks import watch_rank
 
-    steps, warmup, path = (_option(arguments, name) for name in _OPTIONS)
+    steps, warmup, path, project = (_option(arguments, name) for name in _OPTIONS)
     if not arguments.passed_on:
         raise UsageError("name a training script, as in `stepbench watch train.py --its-own-flag`.")
     _refuse_torchrun(arguments)
@@ -98,8 +100,12 @@ def execute(arguments: argparse.Namespace) -> int:
     )
     if path and path.resolve() == Path(script).resolve():
         raise UsageError(f"--out {path} is the script itself.")
+    if project and leads:
+        require_wandb()
+    published: list[Results] = []
 
     def publish(results: "Results") -> None:
+        published.append(results)
         try:
             if out:
                 out.save(results)
@@ -114,5 +120,7 @@ def execute(arguments: argparse.Namespace) -> int:
         own = watch_rank(study, torchrun, publish)
     else:
         publish(own := study.run())
+    if project and leads:  # only now, since a rank's script may outlast the report
+        log_or_warn(published[0], project)
     watch = own.rows[0].watch
     return (watch.exit_status or 0) if watch and watch.ending != "stopped" else 0

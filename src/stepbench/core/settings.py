@@ -36,6 +36,17 @@ def _path(raw: object) -> Path:
     return Path(raw).expanduser()
 
 
+def _project(raw: object) -> str:
+    """By W&B's own rule, which its client would apply only after the measuring."""
+    name = str(raw).strip()
+    if isinstance(raw, bool) or not re.fullmatch(r"[^/\\#?%:]{1,128}", name) or not name.isprintable():
+        raise UsageError(
+            f"{raw!r} is not a project's name, which has 1 to 128 characters and none of / \\ # ? % :. "
+            "WANDB_ENTITY sets the team."
+        )
+    return name
+
+
 @dataclass(frozen=True)
 class Settings:
     device: str = _setting("auto", _device, "DEVICE", "cpu, cuda or cuda:N (default: cuda if there is one)")
@@ -64,6 +75,7 @@ class Settings:
     )
     emit: Path | None = _setting(None, _path, "FILE.py", "write a training loop with the winning set-up")
     out: Path | None = _setting(None, _path, "FILE.json", "save the results, after every process")
+    wandb: str | None = _setting(None, _project, "PROJECT", "log the results to Weights & Biases, at the end")
     resume: bool = _setting(False, parse.switch, None, "keep what --out holds and run the rest")
     trace: Path | None = _setting(
         None, _path, "DIR", "write a Chrome trace of each row, from a separate pass"

@@ -14,6 +14,7 @@ _NOT_IN_A_GRAPH = ("compile", "fullgraph", "optimizer_impl", "parallel", "world_
 _OF_ONE_PROCESS = [
     "device",
     "out",
+    "wandb",
     "warmup",
     "steps",
     "timeout",
@@ -34,7 +35,7 @@ AXES_OF: dict[Command, list[str]] = {
 SETTINGS_OF: dict[Command, list[str]] = {
     "run": [name for name in SETTINGS if name not in _NOT_TIMED],
     "optim": [name for name in SETTINGS if name not in ("weights", *_NOT_TIMED)],
-    "estimate": [*_TARGET, "out", "timeout", "seed", "trust_remote_code", "dry_run"],
+    "estimate": [*_TARGET, "out", "wandb", "timeout", "seed", "trust_remote_code", "dry_run"],
     "graph": _OF_ONE_PROCESS,
     "profile": ["trace", "memory_snapshot", *_OF_ONE_PROCESS],
     "tune": [*_OF_A_SEARCH, "gpu", "gpu_memory", "time_limit", "resume", "rounds", *_OF_ONE_PROCESS],
