@@ -7,6 +7,9 @@ from helpers import ROOT, simulate
 
 import stepbench
 from stepbench.core.store import schema
+from stepbench.study.commands import AXES_OF
+
+SAVED = sorted((ROOT / "tests" / "core").glob("format-1-*.json"))
 
 
 @pytest.fixture
@@ -66,8 +69,14 @@ def test_the_published_schema_is_current():
     assert fields(published) == fields(json.loads(schema())), "run `make schema`"
 
 
-def test_a_format_1_file_opens_whole_and_fits_the_schema():
-    path = ROOT / "tests" / "core" / "format-1-run.json"
-    saved = json.loads(path.read_text())
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+def test_a_format_1_file_opens_whole_and_fits_the_schema(path, tmp_path):
+    saved = json.loads(path.read_text(encoding="utf-8"))
     jsonschema.validate(saved, json.loads((ROOT / "docs" / "results.schema.json").read_text()))
     assert stepbench.load(path).model_dump(exclude_unset=True) == saved
+    stepbench.load(path).save(tmp_path / "again.json")
+    assert stepbench.load(tmp_path / "again.json") == stepbench.load(path)
+
+
+def test_each_command_has_a_saved_file():
+    assert {stepbench.load(path).command for path in SAVED} == {*AXES_OF, "watch"}
