@@ -6,7 +6,7 @@ import os
 import shutil
 from pathlib import Path
 
-from stepbench.core.errors import UsageError
+from stepbench.core.errors import StepbenchError, UsageError
 
 
 def read_text(path: Path) -> str:
@@ -39,6 +39,13 @@ def write_atomically(path: Path, content: str | bytes) -> None:
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def write_output(what: str, path: Path, content: str | bytes) -> None:
+    try:
+        write_atomically(path, content)
+    except OSError as error:
+        raise StepbenchError(f"cannot write {what} {path}: {error.strerror}.") from None
 
 
 def short_digest(content: bytes) -> str:

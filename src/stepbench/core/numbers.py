@@ -19,3 +19,7 @@ def size(size_bytes: int | None) -> str:
         (pair for pair in (("GB", 1e9), ("MB", 1e6)) if size_bytes >= pair[1] * 0.9995), ("kB", 1e3)
     )
     return f"{figure(size_bytes / factor)} {unit}"
+
+
+def round_up(count: int, grain: int) -> int:
+    return -(-count // grain) * grain

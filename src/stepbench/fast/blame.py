@@ -1,20 +1,9 @@
-"""Naming the line of the model or the loss that keeps a technique from applying."""
+"""From an error to the reason why a technique is left out."""
 
 import traceback
-from pathlib import Path
-
-import torch
 
 from stepbench.core.errors import StepbenchError, summary
-
-_MACHINERY = (str(Path(torch.__file__).parent) + "/", str(Path(__file__).parent) + "/", "<")
-
-
-def caller(frames: traceback.StackSummary | None = None) -> str:
-    for frame in reversed(traceback.extract_stack() if frames is None else frames):
-        if not frame.filename.startswith(_MACHINERY) and Path(frame.filename).name != "contextlib.py":
-            return f"{Path(frame.filename).name}:{frame.lineno}"
-    return "the step"
+from stepbench.meters.source_lines import caller
 
 
 def not_capturable(error: BaseException) -> str | None:

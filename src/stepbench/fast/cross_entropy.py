@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from stepbench.core.numbers import round_up
 from stepbench.fast.gradients import Gradients, Product
 
 _ALIGNMENT = 64  # cuBLAS's quick kernels need 8, and gain a little more up to here
@@ -58,7 +59,7 @@ class _LinearCrossEntropy(torch.autograd.Function):
         from stepbench.fast.kernels import cross_entropy as kernel
 
         as_it_is = weight.dtype == options.dtype and len(weight) % 8 == 0
-        rows = len(weight) if as_it_is else -(-len(weight) // _ALIGNMENT) * _ALIGNMENT
+        rows = len(weight) if as_it_is else round_up(len(weight), _ALIGNMENT)
         matrix = _padded(weight, rows, options.dtype)
         logits = functional.linear(
             hidden, matrix, None if bias is None else _padded(bias, rows, options.dtype)

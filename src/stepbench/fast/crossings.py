@@ -16,7 +16,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from stepbench.core.errors import UnsupportedError
-from stepbench.fast.blame import caller
+from stepbench.meters.dispatch import storage_id, written
+from stepbench.meters.source_lines import caller
 
 aten = torch.ops.aten
 _READS = (aten._local_scalar_dense, aten.equal, aten.allclose, aten.is_nonzero, aten.item)
@@ -58,10 +59,6 @@ class Questions:
 
 def _tensors(tree: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
-
-
-def storage_id(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
 
 
 class Crossings(TorchDispatchMode):
@@ -215,11 +212,3 @@ class Player(Crossings):
     def require_all_used(self) -> None:
         if self._answers or self._uploads:
             raise UnsupportedError("the forward pass takes another branch under capture")
-
-
-def written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    """The arguments that an operator writes to."""
-    declared = func._schema.arguments
-    given = {**dict(zip((argument.name for argument in declared), args, strict=False)), **kwargs}
-    targets = [given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write]
-    return [tensor for tensor in _tensors(targets) if tensor.layout == torch.strided]

@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from stepbench.fast.blame import caller
-from stepbench.fast.crossings import written
+from stepbench.meters.dispatch import talks_to_ranks, written
+from stepbench.meters.source_lines import caller
 
 aten = torch.ops.aten
 
@@ -34,7 +34,7 @@ class Survey(TorchDispatchMode):
             owner = self._by_address.get(_address(target))
             if owner is not None and owner not in self.overwritten:
                 self.overwritten[owner] = owner.detach().clone()
-        if "c10d" in func.namespace:
+        if talks_to_ranks(func):
             self.collective = self.collective or caller()
         if not func.is_view:
             self._uses.update(map(_address, tree_leaves((args, kwargs))))

@@ -6,6 +6,8 @@ from collections import defaultdict
 from collections.abc import Hashable
 from typing import Generic, TypeVar
 
+from stepbench.core.numbers import round_up
+
 _Key = TypeVar("_Key")
 
 _MIB = 2**20
@@ -19,10 +21,6 @@ _SEGMENT_GRAIN = 2 * _MIB
 
 class OutOfMemory(Exception):
     pass
-
-
-def round_up(size: int, grain: int) -> int:
-    return -(-size // grain) * grain
 
 
 class _Pool:

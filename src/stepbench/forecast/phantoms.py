@@ -11,6 +11,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._pytree import tree_map, tree_map_only
 
+from stepbench.meters.dispatch import storage_id
+
 _CPU, _META = torch.device("cpu"), torch.device("meta")
 _ADDRESSES = itertools.count(2**55, 4096)
 
@@ -94,6 +96,6 @@ def _plan(kernel: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Plan:
         kwargs["device"] = _META
     result = kernel(*args, **kwargs)
     fresh = [tensor for tensor in tensors_of(result) if not any(tensor is given for given in inputs)]
-    storages = {given.untyped_storage()._cdata for given in inputs}
-    is_view = bool(fresh) and all(tensor.untyped_storage()._cdata in storages for tensor in fresh)
+    storages = set(map(storage_id, inputs))
+    is_view = bool(fresh) and all(storage_id(tensor) in storages for tensor in fresh)
     return Plan(result, inputs, [Layout.of(tensor) for tensor in fresh], is_view)

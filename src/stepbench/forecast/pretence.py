@@ -13,12 +13,13 @@ import torch
 
 from stepbench.core.errors import UnsupportedError
 from stepbench.core.gpus import Target
-from stepbench.forecast import autocast, values
+from stepbench.forecast import autocast
 from stepbench.forecast.attention import Attention
 from stepbench.forecast.choices import CUDA_WAYS
 from stepbench.forecast.disguise import disguised
 from stepbench.forecast.simulator import Simulator
 from stepbench.forecast.stand_ins import answering_for
+from stepbench.meters.source_lines import quoted_caller
 
 _WANTS_DRIVER = re.compile(
     r"CUDA driver|NVIDIA driver|No CUDA GPUs|no CUDA-capable|not compiled with CUDA|not linked with support"
@@ -56,7 +57,7 @@ def pretend(target: Target) -> Iterator[Pretence]:
             except Exception as error:
                 if not _WANTS_DRIVER.search(str(error)):
                     raise
-                line = values.reader(traceback.extract_tb(error.__traceback__))
+                line = quoted_caller(traceback.extract_tb(error.__traceback__))
                 raise UnsupportedError(
                     f"{line} needs a real GPU. Measure it with `stepbench run`."
                 ) from error

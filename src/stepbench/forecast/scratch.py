@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stepbench.forecast.allocator import round_up
+from stepbench.core.numbers import round_up
 
 _FP32 = 4
 _SORTS_FROM = 3072  # indices, above which an embedding's gradient is summed in segments

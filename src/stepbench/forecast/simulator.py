@@ -14,7 +14,9 @@ from stepbench.forecast.phantoms import Plan, Planner, tensors_of
 from stepbench.forecast.scratch import PRODUCTS, cublas_workspace, scratch
 from stepbench.forecast.tape import Block, Tape
 from stepbench.forecast.values import Values
+from stepbench.meters.dispatch import has_mask
 from stepbench.meters.shards import is_sharded
+from stepbench.meters.source_lines import quoted_caller
 
 aten = torch.ops.aten
 # Under any dispatch mode, autograd calls these where it would work in place.
@@ -129,9 +131,9 @@ class Simulator(TorchDispatchMode):
         """For one who goes on to use the values."""
         known = self._tag(tensor).values
         if known is Values.ASSUMED:
-            self.assumed_at = self.assumed_at or values.reader()
+            self.assumed_at = self.assumed_at or quoted_caller()
         elif known is Values.DRAWN:
-            self.drawn_at = self.drawn_at or values.reader()
+            self.drawn_at = self.drawn_at or quoted_caller()
         return known is not Values.UNKNOWN
 
     def forget(self, tag: _Tag) -> None:
@@ -160,7 +162,7 @@ class Simulator(TorchDispatchMode):
         if device.type == "meta" if device else any(tensor.is_meta for tensor in inputs):
             return func(*args, **kwargs)
         if "sparse" in traits.name:
-            raise UnsupportedError(f"{values.reader()} uses sparse tensors, whose size is not known.")
+            raise UnsupportedError(f"{quoted_caller()} uses sparse tensors, whose size is not known.")
         tags = [self._tag(tensor) for tensor in inputs]
         if collectives.is_collective(func):
             return self._communicate(func, args, kwargs, tags)
@@ -212,7 +214,7 @@ class Simulator(TorchDispatchMode):
         known: Values,
         on_gpu: bool,
     ) -> tuple[Any, Values]:
-        reads = traits.needs_values and (func is not aten.index.Tensor or values.has_mask(args[1]))
+        reads = traits.needs_values and (func is not aten.index.Tensor or has_mask(args[1]))
         if reads and known is not Values.UNKNOWN and all(map(self.is_known, inputs)):
             return func(*args, **kwargs), known
         if known is Values.UNKNOWN and traits.written and not func._schema.returns:

@@ -11,7 +11,7 @@ import torch
 from torch.utils.checkpoint import DefaultDeviceType
 
 from stepbench.core.gpus import GPUS, USUAL, Target, datasheet
-from stepbench.forecast.values import TORCH_FOLDER
+from stepbench.meters.source_lines import TORCH_FOLDER
 
 _SEES_GPU = tuple(TORCH_FOLDER + name for name in ("amp/", "cuda/amp/", "autograd/graph.py"))
 _Generator = torch.Generator

@@ -1,28 +1,23 @@
 """What is known of tensors' values, and what to do where an operator needs more."""
 
-import contextlib
 import enum
 import math
-import sysconfig
 import traceback
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from stepbench.core.errors import UnsupportedError
 from stepbench.forecast.phantoms import Layout
+from stepbench.meters.dispatch import has_mask
+from stepbench.meters.source_lines import MACHINERY, OUR_FOLDER, TORCH_FOLDER, quoted_caller
 
 aten = torch.ops.aten
-TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
-
-MACHINERY = (TORCH_FOLDER, str(Path(__file__).parents[1]) + "/", contextlib.__file__, "<")
-LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 # What these read steers arithmetic alone, and no size.
 _HARMLESS_READERS = (
     *(TORCH_FOLDER + name for name in ("nn/init.py", "optim/")),
-    str(Path(__file__).parents[1] / "fast" / "snapshot.py"),
+    OUR_FOLDER + "fast/snapshot.py",
 )
 
 _FEW_FLOATS = 2**12
@@ -38,18 +33,6 @@ class Values(enum.IntEnum):
     KNOWN = 3
 
 
-def reader(frames: traceback.StackSummary | None = None) -> str:
-    """The line of the model or the loss that is running and, if a library's, the user's that led there."""
-    outside = [one for one in frames or traceback.extract_stack() if not one.filename.startswith(MACHINERY)]
-    if not outside:
-        return "the step"
-    line, users = outside[-1], [one for one in outside if not one.filename.startswith(LIBRARIES)]
-    text = f"{Path(line.filename).name}:{line.lineno}" + (f" (`{line.line}`)" if line.line else "")
-    if users and users[-1] is not line:
-        text += f", reached from {Path(users[-1].filename).name}:{users[-1].lineno},"
-    return text
-
-
 def is_harmless_read() -> bool:
     for frame in reversed(traceback.extract_stack()):
         if frame.filename.startswith(_HARMLESS_READERS):
@@ -61,7 +44,7 @@ def is_harmless_read() -> bool:
 
 def unknown_values() -> UnsupportedError:
     return UnsupportedError(
-        f"{reader()} reads a tensor's values, and an estimate has only its shape. "
+        f"{quoted_caller()} reads a tensor's values, and an estimate has only its shape. "
         "Leave that out of the step, or measure it with `stepbench run`."
     )
 
@@ -99,10 +82,6 @@ def even_choice(func: Any, args: Sequence[Any], chosen: Layout) -> torch.Tensor 
 CHOOSERS = (aten.topk.default, aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim)
 
 IsKnown = Callable[[torch.Tensor], bool]
-
-
-def has_mask(indices: Sequence[torch.Tensor | None]) -> bool:
-    return any(index is not None and index.dtype in (torch.bool, torch.uint8) for index in indices)
 
 
 def with_plain_sizes(func: Any, args: Sequence[Any], is_known: IsKnown) -> tuple[Any, Sequence[Any]]:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from stepbench.core.errors import BudgetError
-from stepbench.core.numbers import size
+from stepbench.core.numbers import round_up, size
 from stepbench.graph import timeline
 from stepbench.graph.costs import Costs
 from stepbench.graph.planner import Planner
@@ -74,7 +74,7 @@ def make_plan(trace: Trace, costs: Costs, budget: Budget, held: Iterable[Tensor]
 def _rounded_up(size_bytes: int) -> str:
     """So that the short figure is a budget that can be met, too."""
     unit = 10 ** max(0, len(str(size_bytes)) - 3)
-    return size(-(-size_bytes // unit) * unit)
+    return size(round_up(size_bytes, unit))
 
 
 def _resident_bytes(trace: Trace, held: Iterable[Tensor]) -> int:

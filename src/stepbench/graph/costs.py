@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stepbench.fast.crossings import storage_id
 from stepbench.fast.snapshot import Snapshot
 from stepbench.graph.layouts import laid_out_like
 from stepbench.graph.program import (
@@ -27,6 +26,7 @@ from stepbench.graph.program import (
 )
 from stepbench.meters import memory, trace
 from stepbench.meters.clock import Mark
+from stepbench.meters.dispatch import storage_id
 
 _CPU_RUNS, _ENOUGH_CPU_S = 3, 0.2
 _GPU_RUNS = 4

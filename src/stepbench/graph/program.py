@@ -11,6 +11,8 @@ from torch import Tensor
 from torch.fx.node import map_aggregate
 
 from stepbench.core.graphed import Role
+from stepbench.core.numbers import round_up
+from stepbench.meters.dispatch import talks_to_ranks
 
 _GPU_GRANULE = 512
 
@@ -77,7 +79,7 @@ class Op:
     @property
     def is_collective(self) -> bool:
         """It starts one or waits for one, so it must never run but in its place in the step."""
-        return "c10d" in self.func.namespace
+        return talks_to_ranks(self.func)
 
     @property
     def is_wait(self) -> bool:
@@ -200,7 +202,7 @@ def evaluate(ops: Sequence[Op], values: Sequence[Value], supply: Callable[[Value
 def allocated_bytes(tensor: Tensor, device: torch.device) -> int:
     size = tensor.untyped_storage().nbytes() if tensor.device == device else 0
     granule = _GPU_GRANULE if device.type == "cuda" else 1
-    return -(-size // granule) * granule
+    return round_up(size, granule)
 
 
 def tensors_by_path(result: Any, path: Path = ()) -> dict[Path, Tensor]:

@@ -15,8 +15,6 @@ from torch.fx.node import map_aggregate
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from stepbench.core.errors import UnsupportedError
-from stepbench.fast.crossings import storage_id, written
-from stepbench.forecast.values import reader
 from stepbench.graph import canonical, operators
 from stepbench.graph.guards import Guard, Unknowable, read
 from stepbench.graph.layouts import Layouts, blanks_like, is_plain
@@ -31,6 +29,8 @@ from stepbench.graph.program import (
     make_op,
     tensors_by_path,
 )
+from stepbench.meters.dispatch import storage_id, talks_to_ranks, written
+from stepbench.meters.source_lines import quoted_caller
 
 aten = torch.ops.aten
 _READS = (aten._local_scalar_dense.default, aten.equal.default, aten.allclose.default)
@@ -60,7 +60,7 @@ class Recorder(TorchDispatchMode):
         self._met.clear()
 
     def refuse(self, what: str, kind: type[UnsupportedError] = UnsupportedError) -> NoReturn:
-        self.refusal = self.refusal or kind(f"the step cannot be traced: {reader()} {what}")
+        self.refusal = self.refusal or kind(f"the step cannot be traced: {quoted_caller()} {what}")
         raise self.refusal
 
     @contextlib.contextmanager
@@ -135,7 +135,7 @@ class Recorder(TorchDispatchMode):
         with self.aside():
             asked = make_op(question, *self._with_values((args, kwargs)))
             try:
-                guard = read(self.program, asked, reader())
+                guard = read(self.program, asked, quoted_caller())
             except Unknowable as error:
                 self.refuse(str(error))
         self.guards.append(guard)
@@ -159,7 +159,7 @@ class Recorder(TorchDispatchMode):
             return func(*args, **kwargs)
         if func in _READS:
             return self.answer(func, args, kwargs)
-        if "c10d" in func.namespace:
+        if talks_to_ranks(func):
             self.refuse("talks to other ranks.")
         with torch._C.DisableTorchFunction():
             if func is aten.lift_fresh.default and not isinstance(args[0], fake_tensor.FakeTensor):

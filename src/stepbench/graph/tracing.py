@@ -19,8 +19,6 @@ from stepbench.fast.replicas import Replicas
 from stepbench.fast.snapshot import Snapshot, host_random_state
 from stepbench.fast.state import State
 from stepbench.fast.wrappers import require_whole
-from stepbench.forecast.owners import OUTSIDE, Owners
-from stepbench.forecast.values import reader
 from stepbench.graph import agreement, operators, update
 from stepbench.graph.averaging import Averaging
 from stepbench.graph.guards import Guard, still_open
@@ -28,6 +26,8 @@ from stepbench.graph.interception import Interception
 from stepbench.graph.program import Op, Program, make_op, without_dead_code
 from stepbench.graph.recorder import CarriedOver, Recorder
 from stepbench.graph.verify import compute_the_same
+from stepbench.meters.owners import OUTSIDE, Owners
+from stepbench.meters.source_lines import quoted_caller
 from stepbench.workloads.trees import map_tensors, tensors_in
 
 _READS_MEMORY = re.compile("data is not allocated yet|Cannot access data pointer")
@@ -152,7 +152,7 @@ def _trace_once(subject: Subject, batch: Any, state: State) -> Trace:
         if recorder.refusal:
             raise recorder.refusal from None
         if _READS_MEMORY.search(str(error)):
-            line = reader(traceback.extract_tb(error.__traceback__))
+            line = quoted_caller(traceback.extract_tb(error.__traceback__))
             raise UnsupportedError(
                 f"the step cannot be traced: {line} reads a tensor's memory itself."
             ) from error

@@ -15,7 +15,7 @@ from torch import nn
 from torch.autograd.profiler import record_function
 
 from stepbench.core.errors import StepbenchError
-from stepbench.core.files import write_atomically
+from stepbench.core.files import write_output
 from stepbench.meters.clock import MarkedStep, no_mark, synchronize
 from stepbench.meters.trace import END_OF, mark_end, profiler
 
@@ -53,10 +53,7 @@ def record(step: MarkedStep, device: torch.device, step_ms: float, modules: Mapp
 
 def save(trace: Event, path: Path) -> str:
     text = json.dumps(trace, separators=(",", ":"))
-    try:
-        write_atomically(path, gzip.compress(text.encode()) if path.suffix == ".gz" else text)
-    except OSError as error:
-        raise StepbenchError(f"cannot write the trace {path}: {error.strerror}.") from None
+    write_output("the trace", path, gzip.compress(text.encode()) if path.suffix == ".gz" else text)
     return str(path)
 
 

@@ -4,7 +4,7 @@ import collections
 import re
 
 from stepbench.axes import attention
-from stepbench.core.numbers import figure
+from stepbench.core.numbers import figure, round_up
 from stepbench.core.profiled import Diagnosis
 from stepbench.profiling.bounds import bound
 from stepbench.profiling.case import Case
@@ -126,7 +126,7 @@ def _misaligned(case: Case) -> Diagnosis | None:
     size = max(filter(None, by_size), key=lambda size: total_ms(by_size[size]), default=0)
     if not size or case.share(ms := total_ms(by_size[size])) < _MISALIGNED:
         return None
-    padded, variant = -(-size // _PADDED_TO) * _PADDED_TO, case.row.variant
+    padded, variant = round_up(size, _PADDED_TO), case.row.variant
     if key := next((key for key, value in case.sizes.items() if value == size), None):
         command = case.command(set={**variant["set"], key: (size, padded)})
     elif size == variant["seq"]:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Hashable
 from typing import TypeVar
 
 from stepbench.core.profiled import KernelTime, Kind, ModuleTime, Profile, Synchronisation
-from stepbench.forecast.owners import OUTSIDE, family
+from stepbench.meters.owners import OUTSIDE, family
 from stepbench.profiling.kinds import kind_of
 from stepbench.profiling.work import Traced, Work, total_ms
 

@@ -17,7 +17,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from stepbench.core.profiled import Synchronisation
-from stepbench.forecast.values import LIBRARIES, MACHINERY
+from stepbench.meters.dispatch import has_mask
+from stepbench.meters.source_lines import LIBRARIES, MACHINERY
 from stepbench.workloads.trees import tensors_in
 
 _WARNING = "called a synchronizing CUDA operation"
@@ -117,5 +118,5 @@ def _on_cpu(note: Note) -> Iterator[None]:
 
 def _reads_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
     if func is torch.ops.aten.index.Tensor:
-        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+        return has_mask(args[1])
     return not _READING.isdisjoint(func.tags) and kwargs.get("output_size") is None

@@ -18,11 +18,11 @@ from stepbench.core.job import EstimateJob
 from stepbench.core.results import RANK_KINDS, Check, Row, Variant
 from stepbench.forecast.disguise import GPU
 from stepbench.forecast.floor import Work, update_seconds
-from stepbench.forecast.owners import OUTSIDE, Owners
 from stepbench.forecast.pretence import Pretence, pretend
 from stepbench.forecast.replay import Recording, account
 from stepbench.forecast.simulator import Simulator
 from stepbench.forecast.tape import Change, Event
+from stepbench.meters.owners import OUTSIDE, Owners
 from stepbench.worker.assemble import assemble, backends
 from stepbench.worker.inspection import count_work, record_attention
 from stepbench.worker.kinds import Kinds

@@ -1,7 +1,6 @@
 """From an exception to a row's status and reason."""
 
 import re
-import sysconfig
 import traceback
 import warnings
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,7 @@ import torch.distributed as dist
 from stepbench.core.errors import StepbenchError, UnsupportedError, UsageError, summary
 from stepbench.core.job import Outcome
 from stepbench.meters import compiler
+from stepbench.meters.source_lines import LIBRARIES, MACHINERY
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|_STATUS_ALLOC_FAILED|std::bad_alloc",
@@ -21,10 +21,6 @@ _OUT_OF_MEMORY = re.compile(
 )
 _NO_SDPA_KERNEL = re.compile(r"No available kernel|No viable backend")
 _LOST_PEER = re.compile(r"gloo/transport|Connection (closed|reset) by peer|remote process exited")
-_LIBRARIES = (
-    *(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")),
-    str(Path(__file__).parents[1]),
-)
 
 
 def listen_to_warnings() -> list[str]:
@@ -84,7 +80,7 @@ def _line(frame: traceback.FrameSummary) -> str:
 
 
 def _own_line(frames: Sequence[traceback.FrameSummary]) -> str | None:
-    own = (frame for frame in reversed(frames) if not frame.filename.startswith((*_LIBRARIES, "<")))
+    own = (frame for frame in reversed(frames) if not frame.filename.startswith((*LIBRARIES, *MACHINERY)))
     return next(map(_line, own), None)
 
 

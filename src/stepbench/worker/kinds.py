@@ -6,10 +6,10 @@ import torch
 
 from stepbench.core.results import RANK_KINDS
 from stepbench.forecast.disguise import GPU
-from stepbench.forecast.owners import OUTSIDE, Owners
 from stepbench.forecast.simulator import Simulator
 from stepbench.forecast.tape import Block, Change, Event
 from stepbench.meters.memory import storage_bytes
+from stepbench.meters.owners import OUTSIDE, Owners
 from stepbench.meters.shards import is_sharded
 from stepbench.worker.step import Step
 from stepbench.workloads.trees import tensors_in

@@ -8,8 +8,8 @@ from pathlib import Path
 import torch
 
 from stepbench.axes import optimizer
-from stepbench.core.errors import StepbenchError, UsageError
-from stepbench.core.files import write_atomically
+from stepbench.core.errors import UsageError
+from stepbench.core.files import write_output
 from stepbench.core.job import Outcome, ProfileJob
 from stepbench.core.profiled import Profile, Synchronisation
 from stepbench.core.results import Row
@@ -107,10 +107,7 @@ def _save_snapshot(row: Row, step: Step, path: Path) -> str:
     torch.cuda.memory._record_memory_history(enabled=None)
     if step.team.rank:
         return str(path)
-    try:
-        write_atomically(path, pickle.dumps(snapshot))
-    except OSError as error:
-        raise StepbenchError(f"cannot write the snapshot {path}: {error.strerror}.") from None
+    write_output("the snapshot", path, pickle.dumps(snapshot))
     if row.observed["cuda_graphs"]:
         row.warnings.append("a CUDA graph's replay allocates nothing, so the snapshot shows little of it.")
     return str(path)

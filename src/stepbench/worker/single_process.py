@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from stepbench.core.errors import UnsupportedError
 from stepbench.core.job import RowJob
 from stepbench.core.results import Fingerprint
+from stepbench.meters.dispatch import talks_to_ranks
 from stepbench.worker.assemble import assemble
 from stepbench.worker.failures import classify
 from stepbench.worker.fingerprint import take_fingerprint
@@ -23,7 +24,7 @@ class _Alone(TorchDispatchMode):
     def __torch_dispatch__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if "c10d" in func.namespace:
+        if talks_to_ranks(func):
             raise UnsupportedError("the model or its loss talks to the other ranks itself.")
         return func(*args, **(kwargs or {}))
 

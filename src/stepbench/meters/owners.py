@@ -1,20 +1,21 @@
-"""Which module an allocation belongs to."""
+"""Which module is at work, in the forward pass or the backward pass."""
 
 import bisect
 import contextlib
-import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import nn
 
+from stepbench.core.module_names import fold_layers
+
 OUTSIDE = "(loss and top level)"
 
 
 def family(name: str, class_name: str) -> str:
-    """One name for the same module in every layer."""
-    folded = re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
+    """A layer itself is told by its class."""
+    folded = fold_layers(name)
     return f"{folded} ({class_name})" if folded.endswith("*") else folded or OUTSIDE
 
 

@@ -1,0 +1,7 @@
+"""One name for the same module in every layer."""
+
+import re
+
+
+def fold_layers(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)
