@@ -1,5 +1,6 @@
 import copy
 import itertools
+import math
 import random
 
 import pytest
@@ -89,12 +90,33 @@ def test_a_recompile_voids_the_samples():
         ({"optimizer": "adamw"}, "Optimizer"),
         ({"optimizer": torch.optim.SGD([torch.ones(1, requires_grad=True)])}, "none of this model's"),
         ({"loss_fn": None}, "Pass loss_fn"),
+        ({"loss_fn": nn.MSELoss()}, "of the model and the batch"),
+        ({"scaler": True}, "GradScaler"),
     ],
 )
 def test_bad_arguments(options, message):
     model, _, _, batch = make()
     with pytest.raises(stepbench.UsageError, match=message):
         stepbench.measure(model, batch, **{"loss_fn": mean_square, **options})
+
+
+@pytest.mark.parametrize("around", [torch.inference_mode(), torch.autocast("cpu")])
+def test_a_context_that_would_change_the_step_is_refused(around):
+    model, _, _, batch = make()
+    with around, pytest.raises(stepbench.UsageError, match="cannot run under"):
+        stepbench.measure(model, batch, loss_fn=mean_square)
+
+
+@pytest.mark.parametrize("limit", [math.inf, "off"])
+def test_it_takes_the_options_of_compile_step(limit):
+    def with_extras(model, batch):
+        return {"loss": mean_square(model, batch), "note": 1}
+
+    model, optimizer, _, batch = make()
+    row = stepbench.measure(
+        model, batch, optimizer, loss_fn=with_extras, max_grad_norm=limit, warmup=1, steps=1
+    )
+    assert (row.status, row.variant["clip"]) == ("ok", limit)
 
 
 def test_unusual_state_is_restored_too():

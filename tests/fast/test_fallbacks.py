@@ -1,5 +1,6 @@
 """Where a technique cannot apply, the result is right and the step says why."""
 
+import copy
 import random
 
 import pytest
@@ -223,6 +224,12 @@ def test_bad_arguments_are_named(options, message):
     model = mlp("cpu")
     with pytest.raises(stepbench.UsageError, match=message):
         stepbench.compile_step(model, adamw(model), **{"without": QUICK, **options})(points(0, "cpu"))
+
+
+def test_a_step_is_not_copied_apart_from_its_model():
+    model = mlp("cpu")
+    with pytest.raises(TypeError, match="tied to its model"):
+        copy.deepcopy(stepbench.compile_step(model, adamw(model)))
 
 
 def test_a_model_without_a_loss_of_its_own_is_told_to_bring_one():

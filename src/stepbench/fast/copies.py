@@ -1,11 +1,12 @@
 """Copies within a compiled graph, in forms that Inductor makes quicker kernels of than it would by itself."""
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from stepbench.fast import inductor
 
 
 def cast_together(weights: Sequence[Tensor], dtype: torch.dtype) -> list[Tensor]:
@@ -22,7 +23,7 @@ def split(whole: Tensor, widths: list[int]) -> tuple[Tensor, ...]:
 
     The `cat` that autograd would use computes every part's formula for every entry, under masks.
     """
-    _teach_inductor()
+    inductor.lower_as_concatenation(torch.ops.stepbench.join.default)
     return _Split.apply(whole, widths)  # type: ignore[no-any-return]
 
 
@@ -42,15 +43,3 @@ def _cat(parts: list[Tensor]) -> Tensor:
 
 _join = torch.library.custom_op("stepbench::join", _cat, mutates_args=())
 _join.register_fake(_cat)
-
-
-@functools.cache
-def _teach_inductor() -> None:
-    from torch._inductor import ir, lowering
-
-    def lower(parts: list[Any]) -> Any:
-        if all(map(ir.is_storage_and_layout, parts)):  # nothing to compute, so one kernel is best
-            return lowering.cat(parts, -1)
-        return ir.TensorBox(ir.ConcatKernel.create(parts, len(parts[0].get_size()) - 1))
-
-    lowering.register_lowering(torch.ops.stepbench.join.default, type_promotion_kind=None)(lower)

@@ -1,4 +1,4 @@
-"""CUDA's graphs and streams. All use of them is here, so the rest can be tested without a GPU."""
+"""CUDA's graphs and streams. `fast` uses them only here, so the rest can be tested without a GPU."""
 
 import contextlib
 import functools

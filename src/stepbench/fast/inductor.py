@@ -1,6 +1,7 @@
 """What `compile_step` needs of Dynamo's and Inductor's internals."""
 
 import contextlib
+import functools
 import itertools
 import types
 from collections.abc import Callable, Iterator, Sequence
@@ -49,6 +50,19 @@ def compile_graph(module: fx.GraphModule, examples: list[Any]) -> Callable[..., 
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(module, examples)  # type: ignore[return-value]
+
+
+@functools.cache
+def lower_as_concatenation(operator: Any) -> None:
+    """Each part is computed straight into its place along the last dimension."""
+    from torch._inductor import ir, lowering
+
+    def lower(parts: list[Any]) -> Any:
+        if all(map(ir.is_storage_and_layout, parts)):  # nothing to compute, so one kernel is best
+            return lowering.cat(parts, -1)
+        return ir.TensorBox(ir.ConcatKernel.create(parts, len(parts[0].get_size()) - 1))
+
+    lowering.register_lowering(operator, type_promotion_kind=None)(lower)
 
 
 def hollow(shape: Sequence[Any], dtype: torch.dtype, device: torch.device | None) -> Tensor:

@@ -17,7 +17,7 @@ from stepbench.fast.replicas import Replicas
 from stepbench.fast.techniques import Techniques
 from stepbench.fast.update import Sums, hand_over, update
 from stepbench.fast.wrappers import require_whole
-from stepbench.meters.clock import Mark, no_mark
+from stepbench.meters.clock import Mark, no_mark, on_device
 
 
 class Loop:
@@ -104,7 +104,7 @@ class Loop:
         kind = self._device.type
         around = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
         self.engine.passes.autocast = self._autocast or around
-        with torch.autocast(kind, enabled=False), torch.cuda.device(self._device if kind == "cuda" else -1):
+        with torch.autocast(kind, enabled=False), on_device(self._device):
             yield
 
     def _hand_over_strays(self, gradients: ByWeight) -> None:

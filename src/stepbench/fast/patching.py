@@ -8,18 +8,18 @@ from typing import Any
 import torch
 from torch import nn
 
-_ABSENT = object()
+from stepbench.fast.places import ABSENT
 
 
 @contextlib.contextmanager
 def replaced(owner: object, name: str, value: object) -> Iterator[None]:
     attributes = vars(owner)
-    before = attributes.get(name, _ABSENT)
+    before = attributes.get(name, ABSENT)
     attributes[name] = value
     try:
         yield
     finally:
-        if before is _ABSENT:
+        if before is ABSENT:
             del attributes[name]
         else:
             attributes[name] = before

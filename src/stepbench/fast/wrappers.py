@@ -1,10 +1,9 @@
-"""PyTorch's wrappers for several ranks. All use of their internals is here.
+"""A step on a wrapped model. All use of DistributedDataParallel's internals is here.
 
 A step may run a pass more than once, or not in Python at all, so DistributedDataParallel's own communication
 is switched off for it, and the step takes over its group and its settings.
 """
 
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,42 +12,36 @@ from torch.nn.parallel import DistributedDataParallel
 
 from stepbench.core.errors import UnsupportedError
 from stepbench.fast.patching import replaced
+from stepbench.meters.shards import is_sharded
+from stepbench.meters.wrapping import is_ddp, is_fsdp
 from stepbench.workloads.trees import map_tensors
 
-_SHARDING = {
-    "torch.distributed.fsdp": ("FSDPModule", "FullyShardedDataParallel"),
-    "torch.distributed.tensor": ("DTensor",),
-}
+
+def uncompiled(model: nn.Module) -> nn.Module:
+    """What torch.compile was given."""
+    return getattr(model, "_orig_mod", model)
 
 
 def require_whole(model: nn.Module) -> None:
     """Nothing within the model may share its weights or gradients between ranks by itself."""
-    sharding = _imported(_SHARDING)
-    if any(isinstance(part, sharding) for part in (*model.modules(), *model.parameters())):
+    if any(map(is_fsdp, model.modules())) or any(map(is_sharded, model.parameters())):
         raise UnsupportedError(
             "the model is sharded, by FSDP or as DTensors, and this step needs whole weights on each rank. "
             "Use DistributedDataParallel, or a plain training loop."
         )
-    replicating = (DistributedDataParallel, *_imported({"torch.distributed._composable.replicate": ("DDP",)}))
     for name, part in model.named_modules():
-        if isinstance(part, replicating):
+        if is_ddp(part):
             raise UnsupportedError(
                 f"{name or 'the model'} averages its gradients itself. "
                 "Wrap the whole model in one DistributedDataParallel, and pass that."
             )
 
 
-def _imported(classes: dict[str, tuple[str, ...]]) -> tuple[type, ...]:
-    """A class that nobody has imported has no instances, and importing these takes a second."""
-    found = (getattr(sys.modules.get(home), name, None) for home, names in classes.items() for name in names)
-    return tuple(cls for cls in found if cls)
-
-
 class Wrapper:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp: Any = ddp
         self.require_plain()
-        self.module: nn.Module = getattr(ddp.module, "_orig_mod", ddp.module)  # undo torch.compile
+        self.module = uncompiled(ddp.module)
         self.group, self.bucket_bytes = ddp.process_group, ddp.bucket_bytes_cap
 
     def require_plain(self) -> None:

@@ -11,18 +11,13 @@ import torch
 from torch import Tensor
 
 from stepbench.graph import operators
-from stepbench.graph.program import Op, Path, signature, tensors_by_path
+from stepbench.graph.program import Op, Path, signature, strides, tensors_by_path
 from stepbench.workloads.trees import map_tensors
 
 aten = torch.ops.aten
 
 _ALWAYS_CONTIGUOUS = (aten.mm, aten.addmm, aten.bmm, aten.baddbmm)
 _MOST_BYTES = {"cpu": 2**28, "cuda": 2**32}  # tracing must work for a step that does not fit
-
-
-def strides(tensor: Tensor) -> list[int]:
-    """Those that matter."""
-    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
 
 
 def dense_strides(tensor: Tensor) -> list[int]:

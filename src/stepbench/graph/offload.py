@@ -12,8 +12,18 @@ import torch
 
 from stepbench.graph import operators, timeline
 from stepbench.graph.costs import Costs
-from stepbench.graph.layouts import dense_strides, strides
-from stepbench.graph.program import Input, Op, Program, Storage, Value, allocated_bytes, before, make_op
+from stepbench.graph.layouts import dense_strides
+from stepbench.graph.program import (
+    Input,
+    Op,
+    Program,
+    Storage,
+    Value,
+    allocated_bytes,
+    before,
+    make_op,
+    strides,
+)
 from stepbench.graph.rewriter import Rewriter
 
 SMALLEST = 2**20  # a smaller copy's launch takes longer than its transfer

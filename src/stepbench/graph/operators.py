@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from stepbench.core.errors import UnsupportedError
-from stepbench.graph.program import Storage, Value
+from stepbench.graph.program import Storage, Value, strides
 from stepbench.meters.clock import Mark, no_mark
 
 _library = torch.library.Library("stepbench", "FRAGMENT")
@@ -46,7 +46,7 @@ def end_of(phase: str) -> None:
 
 @_operator("(Tensor gradient, int[] expected) -> ()")
 def require_strides(gradient: Tensor, expected: list[int]) -> None:
-    if [step for size, step in zip(gradient.shape, gradient.stride(), strict=True) if size > 1] != expected:
+    if strides(gradient) != expected:
         raise UnsupportedError(
             f"a gradient of shape {list(gradient.shape)} has other strides than in the trace."
         )

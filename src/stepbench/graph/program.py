@@ -212,6 +212,11 @@ def tensors_by_path(result: Any, path: Path = ()) -> dict[Path, Tensor]:
     return {path: result} if isinstance(result, Tensor) else {}
 
 
+def strides(tensor: Tensor) -> list[int]:
+    """Those that matter."""
+    return [stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True) if size > 1]
+
+
 def layout(tensor: Tensor) -> tuple[object, ...]:
     return tensor.dtype, tensor.shape, tensor.stride(), tensor.storage_offset(), tensor.is_conj()
 

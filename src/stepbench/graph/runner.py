@@ -23,7 +23,7 @@ from stepbench.graph.feeding import Feed
 from stepbench.graph.replay import Replay
 from stepbench.graph.tracing import Subject, Trace, trace
 from stepbench.graph.verify import compute_the_same
-from stepbench.meters.clock import Mark, no_mark
+from stepbench.meters.clock import Mark, no_mark, on_device
 from stepbench.workloads.trees import map_tensors
 
 _MANY_TRACES = 4
@@ -41,7 +41,7 @@ class Runner:
         start = time.perf_counter()
         self._subject, self._feed = subject, Feed(batch, subject.device)
         self._costs, self._traces = Costs(), 1
-        with self._on_device():
+        with on_device(self._subject.device):
             self._adopt(trace(subject, self._feed.batch))
             with self._plainly():
                 self.plan = make_plan(self._trace, self._costs, budget, held())
@@ -53,12 +53,12 @@ class Runner:
 
     @functools.cached_property
     def analysis(self) -> Graph:
-        with self._on_device(), self._plainly():
+        with on_device(self._subject.device), self._plainly():
             return analyse(self.plan, self._costs, self._nodes, self._planning_s)
 
     def __call__(self, batch: Any, mark: Mark = no_mark, lend: bool = False) -> Any:
         """With `lend`, the results are good only until the next call."""
-        with self._on_device():
+        with on_device(self._subject.device):
             self._require_same_step()
             with self._plainly():
                 theirs = self._feed.load(batch)
@@ -83,10 +83,6 @@ class Runner:
     def _returns_inputs(self) -> bool:
         program = self.plan.program
         return not program.returned_storages().isdisjoint(program.given_storages())
-
-    def _on_device(self) -> contextlib.AbstractContextManager[Any]:
-        device = self._subject.device
-        return torch.cuda.device(device if device.type == "cuda" else -1)
 
     @contextlib.contextmanager
     def _plainly(self) -> Iterator[None]:

@@ -17,8 +17,8 @@ from stepbench.fast.adam import step_hooks, step_is_replaced
 from stepbench.fast.patching import replaced
 from stepbench.graph import operators
 from stepbench.graph.averaging import Averaging
-from stepbench.graph.layouts import dense_strides, strides
-from stepbench.graph.program import Value, make_op
+from stepbench.graph.layouts import dense_strides
+from stepbench.graph.program import Value, make_op, strides
 from stepbench.graph.recorder import Recorder
 
 aten = torch.ops.aten

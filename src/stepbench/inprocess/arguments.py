@@ -1,4 +1,4 @@
-"""Refusing bad arguments before any long work."""
+"""The arguments that `measure`, `compile_step` and `trace_step` share. Bad ones are refused at once."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -12,7 +12,7 @@ from stepbench.axes import AXES
 from stepbench.axes import optimizer as optimizer_axis
 from stepbench.core.errors import UsageError
 from stepbench.fast.replicas import Replicas
-from stepbench.fast.wrappers import Wrapper
+from stepbench.fast.wrappers import Wrapper, uncompiled
 
 
 def checked(name: str, parse: Callable[[Any], Any], value: object) -> Any:
@@ -31,7 +31,7 @@ def require_usable(optimizer: torch.optim.Optimizer, model: nn.Module) -> None:
 
 
 def unwrapped(model: nn.Module) -> tuple[nn.Module, Wrapper | None]:
-    model = getattr(model, "_orig_mod", model)  # undo torch.compile
+    model = uncompiled(model)
     if not isinstance(model, nn.parallel.DistributedDataParallel):
         return model, None
     wrapper = Wrapper(model)
@@ -74,11 +74,6 @@ def device_of(model: nn.Module) -> torch.device:
     return devices.pop()
 
 
-def require_autocast_type(autocast: object) -> None:
-    if autocast not in (None, torch.bfloat16, torch.float16):
-        raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
-
-
 def require_keywords(batch: object) -> None:
     if not isinstance(batch, Mapping):
         raise UsageError(
@@ -86,7 +81,9 @@ def require_keywords(batch: object) -> None:
         )
 
 
-def require_options(loss_fn: object, scaler: object) -> None:
+def require_options(loss_fn: object, autocast: object, scaler: object) -> None:
+    if autocast not in (None, torch.bfloat16, torch.float16):
+        raise UsageError(f"autocast must be torch.bfloat16, torch.float16 or None, not {autocast!r}.")
     if loss_fn is not None and (not callable(loss_fn) or isinstance(loss_fn, nn.modules.loss._Loss)):
         raise UsageError(
             f"loss_fn must be a function of the model and the batch, not {type(loss_fn).__name__}."
@@ -100,6 +97,10 @@ def largest_norm(max_grad_norm: float | None) -> float | None:
         return max_grad_norm
     limit = checked("max_grad_norm", AXES["clip"].parse, max_grad_norm)
     return None if limit == "off" else limit
+
+
+def micro_batches(accumulate: int) -> int:
+    return checked("accumulate", AXES["accumulate"].parse, accumulate) or 1
 
 
 def require_training_allowed() -> None:

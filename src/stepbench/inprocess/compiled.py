@@ -2,21 +2,19 @@
 
 import warnings
 from collections.abc import Callable, Collection
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 from torch import nn
 
-from stepbench.axes import AXES
 from stepbench.fast.loop import Loop
 from stepbench.inprocess.arguments import (
-    checked,
     default_group,
     default_loss,
     device_of,
     largest_norm,
+    micro_batches,
     replicas_of,
-    require_autocast_type,
     require_keywords,
     require_options,
     require_training_allowed,
@@ -47,6 +45,9 @@ class CompiledStep:
         if outcome.updated:
             self.grad_norm = outcome.grad_norm
         return outcome.loss
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError("a compiled step is tied to its model. Copy or save the model, and compile that.")
 
     def explain(self) -> str:
         """The techniques that the latest call used, and why it left out the others."""
@@ -81,8 +82,7 @@ def compile_step(
     model, wrapper = unwrapped(model)
     device = device_of(model)
     require_usable(optimizer, model)
-    require_autocast_type(autocast)
-    require_options(loss_fn, scaler)
+    require_options(loss_fn, autocast, scaler)
     loss = loss_fn or default_loss
     loop = Loop(
         model,
@@ -92,7 +92,7 @@ def compile_step(
         autocast=autocast,
         max_grad_norm=largest_norm(max_grad_norm),
         scaler=scaler,
-        accumulate=checked("accumulate", AXES["accumulate"].parse, accumulate) or 1,
+        accumulate=micro_batches(accumulate),
         without=[without] if isinstance(without, str) else without or (),
         replicas=replicas_of(model, wrapper, optimizer, process_group),
     )

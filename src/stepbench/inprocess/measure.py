@@ -1,6 +1,5 @@
 """`stepbench.measure`: one step of the caller's own objects, in the caller's own process."""
 
-import contextlib
 import copy
 from collections.abc import Callable
 from typing import Any
@@ -11,27 +10,39 @@ from torch import nn
 from stepbench.axes import AXES, row_id
 from stepbench.axes import optimizer as optimizer_axis
 from stepbench.axes.precision import name_in_use
-from stepbench.core.errors import UnsupportedError
+from stepbench.core.errors import UnsupportedError, UsageError
 from stepbench.core.results import Row, Variant
 from stepbench.core.settings import SETTINGS
 from stepbench.core.stats import Rule
 from stepbench.core.summary import summarize
+from stepbench.fast.passes import split_loss
 from stepbench.inprocess.arguments import (
     checked,
+    default_loss,
     device_of,
-    require_autocast_type,
+    largest_norm,
+    micro_batches,
     require_keywords,
+    require_options,
+    require_training_allowed,
     require_usable,
 )
+from stepbench.meters.clock import on_device
 from stepbench.meters.nvml import Gpu
 from stepbench.meters.shards import is_sharded
+from stepbench.meters.wrapping import is_ddp, is_fsdp
 from stepbench.worker.inspection import inspect_step
 from stepbench.worker.restore import state_restored
 from stepbench.worker.step import Step
 from stepbench.worker.timing import time_step
 from stepbench.workloads.structure import attention_implementation, enter_train_mode
 from stepbench.workloads.trees import map_tensors, move, tensors_in
-from stepbench.workloads.workload import count_samples, model_loss
+from stepbench.workloads.workload import count_samples
+
+
+class _CallersStep(Step):
+    def loss(self) -> torch.Tensor:
+        return split_loss(super().loss())[0]
 
 
 def measure(
@@ -39,7 +50,7 @@ def measure(
     batch: Any,
     optimizer: torch.optim.Optimizer | None = None,
     *,
-    loss_fn: Callable[[Any, Any], torch.Tensor] | None = None,
+    loss_fn: Callable[[Any, Any], Any] | None = None,
     autocast: torch.dtype | None = None,
     max_grad_norm: float | None = None,
     scaler: torch.amp.GradScaler | None = None,
@@ -49,9 +60,8 @@ def measure(
 ) -> Row:
     """Time the model's training step here and now, and leave all state as it was found.
 
-    `loss_fn(model, batch)` gives a scalar; the default is `model(**batch).loss`. Without an
-    optimizer the step is forward and backward only. The intervals cover this process alone, so use
-    `stepbench.run` to decide between variants.
+    `loss_fn(model, batch)` is as in `compile_step`. Without an optimizer the step is forward and backward
+    only. The intervals cover this process alone, so use `stepbench.run` to decide between variants.
     """
     device = device_of(model)
     _require_one_process(model)
@@ -59,20 +69,23 @@ def measure(
         require_usable(optimizer, model)
     if loss_fn is None:
         require_keywords(batch)
-    require_autocast_type(autocast)
+    require_options(loss_fn, autocast, scaler)
+    require_training_allowed()
+    if torch.is_autocast_enabled(device.type):  # it would keep the weights' casts from step to step
+        raise UsageError("measure cannot run under torch.autocast(). Call it outside, and pass autocast.")
     elsewhere = any(tensor.device != device for tensor in tensors_in(batch))
-    step = Step(
+    step = _CallersStep(
         model=model,
         runner=model,
         batch=move(batch, device) if elsewhere else map_tensors(lambda tensor: tensor, batch),
-        loss_fn=loss_fn or model_loss,
+        loss_fn=loss_fn or default_loss,
         device=device,
         phases="all" if optimizer else "forward+backward",
         optimizer=optimizer,
         scaler=copy.deepcopy(scaler),
         autocast=autocast,
-        accumulate=checked("accumulate", AXES["accumulate"].parse, accumulate),
-        max_grad_norm=checked("max_grad_norm", AXES["clip"].parse, max_grad_norm),
+        accumulate=micro_batches(accumulate),
+        max_grad_norm=largest_norm(max_grad_norm),
     )
     warmup, steps = (
         checked("warmup", SETTINGS["warmup"].parse, warmup),
@@ -81,10 +94,7 @@ def measure(
     name, variant = type(model).__name__, _variant(step)
     row = Row(id=row_id(name, variant), model=name, variant=variant)
     gpu = Gpu.open(device)
-    with (
-        state_restored(step),
-        torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext(),
-    ):
+    with state_restored(step), on_device(device):
         if enter_train_mode(model):
             row.warnings.append("the model was in eval mode, and was measured in train mode.")
         timed = time_step(step, warmup, steps, gpu, own_process=False)
@@ -97,8 +107,8 @@ def measure(
 
 def _require_one_process(model: nn.Module) -> None:
     """Each rank would choose its own number of steps, and the others would wait for ever."""
-    replicated = any(isinstance(part, nn.parallel.DistributedDataParallel) for part in model.modules())
-    if replicated or any(map(is_sharded, model.parameters())):
+    wrapped = any(is_ddp(part) or is_fsdp(part) for part in model.modules())
+    if wrapped or any(map(is_sharded, model.parameters())):
         raise UnsupportedError(
             "measure times one process, and this model spans ranks. "
             "Use `stepbench run --parallel`, or `stepbench watch` under torchrun."

@@ -23,7 +23,6 @@ from stepbench.inprocess.arguments import (
     device_of,
     largest_norm,
     replicas_of,
-    require_autocast_type,
     require_keywords,
     require_options,
     require_training_allowed,
@@ -107,8 +106,7 @@ def trace_step(
     model, wrapper = unwrapped(model)
     device = device_of(model)
     require_usable(optimizer, model)
-    require_autocast_type(autocast)
-    require_options(loss_fn, scaler)
+    require_options(loss_fn, autocast, scaler)
     require_training_allowed()
     budget = checked("memory_budget", AXES["memory_budget"].parse, memory_budget)
     if process_group is None and wrapper is None:

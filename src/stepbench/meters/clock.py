@@ -1,5 +1,6 @@
 """Times of whole steps and of their phases, without synchronising between them."""
 
+import contextlib
 import itertools
 import time
 from collections.abc import Callable
@@ -16,6 +17,10 @@ _STEP = "step"
 
 def no_mark(phase: str) -> None:
     pass
+
+
+def on_device(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    return torch.cuda.device(device if device.type == "cuda" else -1)
 
 
 def synchronize(device: torch.device) -> None:

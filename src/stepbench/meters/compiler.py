@@ -1,4 +1,4 @@
-"""What torch.compile has been doing. All use of Dynamo's and Inductor's internals is here."""
+"""What torch.compile has been doing. All of a worker's use of Dynamo's and Inductor's internals is here."""
 
 import sys
 from typing import NamedTuple

@@ -1,15 +1,13 @@
 """What can be read from the script's own objects. The rest stays None."""
 
-import sys
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from stepbench.axes import optimizer as optimizer_axis
+from stepbench.meters.wrapping import is_ddp, is_first_fsdp, is_fsdp
 from stepbench.worker.machine import environment
-
-_FSDP = "torch.distributed.fsdp"
 
 
 def describe(
@@ -19,31 +17,22 @@ def describe(
     accumulation: int | None,
 ) -> dict[str, Any]:
     device = gpu or torch.device("cpu")
-    weights = {id(p): p for one in optimizers for group in one.param_groups for p in group["params"]}
+    weights = {weight for one in optimizers for weight in optimizer_axis.weights_of(one)}
     variant: dict[str, Any] = {"accumulate": accumulation}
     if len(optimizers) == 1:
         variant |= optimizer_axis.describe(optimizers[0], device)
-    if parallel := _parallel(models):
-        variant["parallel"] = parallel
+    modules = [module for model in models for module in model.modules()]
+    if any(map(is_fsdp, modules)):
+        variant["parallel"] = "fsdp"
+    elif any(map(is_ddp, modules)):
+        variant["parallel"] = "ddp"
     # A DTensor counts as the whole weight. The first FSDP shows its optimizer only this rank's part.
-    trainable = sum(p.numel() for p in weights.values() if p.requires_grad)
-    whole = not _holds(models, _FSDP, "FullyShardedDataParallel")
+    trainable = sum(weight.numel() for weight in weights if weight.requires_grad)
+    whole = not any(map(is_first_fsdp, modules))
     return {
         "environment": environment(device),
         "variant": variant,
         "optimizers": [type(one).__name__ for one in optimizers],
-        "devices": sorted({str(weight.device) for weight in weights.values()}),
+        "devices": sorted({str(weight.device) for weight in weights}),
         "trainable_parameters": trainable if trainable and whole else None,
     }
-
-
-def _parallel(models: Sequence[torch.nn.Module]) -> str | None:
-    if _holds(models, _FSDP, "FSDPModule") or _holds(models, _FSDP, "FullyShardedDataParallel"):
-        return "fsdp"
-    return "ddp" if _holds(models, "torch.nn.parallel", "DistributedDataParallel") else None
-
-
-def _holds(models: Sequence[torch.nn.Module], package: str, name: str) -> bool:
-    """A script that has not imported a wrapper does not use it, and the import is slow."""
-    wrapper = getattr(sys.modules.get(package), name, ())
-    return any(isinstance(module, wrapper) for model in models for module in model.modules())
