@@ -26,6 +26,11 @@ def _t_quantile(count: int, alpha: float) -> float:
     return float(stdtrit(count - 1, 1 - alpha / 2))
 
 
+def one_sided_t(freedom: int, alpha: float) -> float:
+    """How many standard errors a bound must lie from the mean to be wrong with the chance `alpha`."""
+    return _t_quantile(freedom + 1, 2 * alpha)
+
+
 def _spread(values: Sequence[float]) -> float:
     mean = statistics.fmean(values)
     return math.sqrt(sum((value - mean) ** 2 for value in values) / (len(values) - 1))

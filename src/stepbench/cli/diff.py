@@ -1,0 +1,73 @@
+"""Fail if newer results are slower, larger or broken."""
+
+import argparse
+import sys
+from pathlib import Path
+
+from stepbench.cli.quiet import import_numerics_without_threads
+from stepbench.core import parse
+from stepbench.core.errors import UsageError
+from stepbench.core.settings import SETTINGS, flag
+
+_LIMITS = {
+    "max_slowdown": "how much longer a step may take (default: 5%%)",
+    "max_memory_growth": "how much its peak may grow (default: 5%%)",
+    "drift": "how much two runs of the same code differ in time (default: 10%%, or 3%% on one host's GPU)",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
+    parser.usage = "stepbench diff OLD NEW [options]"
+    parser.epilog = "The exit status is 1 for a regression, and 2 if the files cannot be compared."
+    parser.add_argument("old", metavar="OLD", help="the results to hold to, as --out saved them")
+    parser.add_argument("new", metavar="NEW", help="those of the same command, after a change")
+    for name, help in _LIMITS.items():
+        parser.add_argument(flag(name), metavar="PERCENT", help=help)
+    parser.add_argument("--out", metavar="FILE.md", help="write the comparison as Markdown too")
+    return [*map(flag, _LIMITS), "--out"]
+
+
+def _share(name: str, raw: str) -> float:
+    number = raw.strip().removesuffix("%")
+    try:
+        percent = parse.number(number)
+    except UsageError:
+        percent = -1
+    # A bare 0.5 could mean half, or half a percent.
+    if percent < 0 or (percent and number == raw.strip()):
+        raise UsageError(f"{flag(name)}: {raw!r} is not a percentage of 0 or more. Give its sign, as in 5%.")
+    return percent / 100
+
+
+def _markdown_path(raw: str, inputs: list[str]) -> Path:
+    path: Path = SETTINGS["out"].parse(raw)
+    if path.suffix.lower() != ".md":
+        raise UsageError(f"--out {path}: diff writes Markdown, so name a .md file.")
+    if path.resolve() in [Path(name).resolve() for name in inputs]:
+        raise UsageError(f"--out {path} is one of the files to compare.")
+    return path
+
+
+def execute(arguments: argparse.Namespace) -> int:
+    import_numerics_without_threads()
+    from rich.console import Console
+
+    from stepbench.core.store import load
+    from stepbench.report.diffs import markdown, print_diff
+    from stepbench.report.labels import printable
+    from stepbench.study.gate.diff import Limits, diff
+    from stepbench.study.out_file import OutFile
+
+    given = {name: raw for name in _LIMITS if (raw := getattr(arguments, name)) is not None}
+    limits = Limits(**{name.removeprefix("max_"): _share(name, raw) for name, raw in given.items()})
+    names, out = [arguments.old, arguments.new], None
+    if arguments.out is not None:
+        path = _markdown_path(arguments.out, names)
+        out = OutFile(path, False, lambda text: print(printable(text), file=sys.stderr))
+    made = diff(load(arguments.old), load(arguments.new), limits)
+    try:
+        print_diff(made, names, Console(highlight=False))
+    finally:
+        if out:
+            out.put(markdown(made, names))
+    return 1 if made.regressed else 0

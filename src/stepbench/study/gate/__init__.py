@@ -1,0 +1,1 @@
+"""`diff`: whether newer results are worse than older ones. docs/diff.md gives the reasoning."""

@@ -1,0 +1,128 @@
+"""Two results, held to the limits."""
+
+import collections
+import dataclasses
+import math
+from dataclasses import dataclass
+
+from stepbench.core.errors import UsageError
+from stepbench.core.results import Results, Row
+from stepbench.study.gate import surroundings, times
+from stepbench.study.gate.findings import Finding, exceeds, judge_health, judge_memory
+from stepbench.study.gate.pairs import pair_rows
+
+_DRIFT, _DRIFT_ON_ONE_GPU = 0.10, 0.03
+
+
+@dataclass(frozen=True)
+class Limits:
+    slowdown: float = 0.05
+    memory_growth: float = 0.05
+    drift: float | None = None
+
+
+@dataclass
+class Diff:
+    old: Results
+    new: Results
+    limits: Limits
+    findings: list[Finding]
+    host_differences: list[str]
+    drift: float
+    evidence: list[times.Evidence] = dataclasses.field(default_factory=list)
+
+    @property
+    def regressed(self) -> list[Finding]:
+        return [finding for finding in self.findings if finding.regressions]
+
+
+def diff(old: Results, new: Results, limits: Limits) -> Diff:
+    """Raises UsageError where passing would mean nothing."""
+    if old.command != new.command:
+        raise UsageError(f"OLD is from `{old.command}` and NEW from `{new.command}`, which do not compare.")
+    for name, results in (("OLD", old), ("NEW", new)):
+        _require_sense(name, results)
+    differences = surroundings.host_differences(old, new)
+    drift = limits.drift
+    if drift is None:
+        on_gpu = str(new.environment.get("device")).startswith("cuda")
+        drift = _DRIFT_ON_ONE_GPU if on_gpu and not differences else _DRIFT
+    made = Diff(old, new, limits, [Finding(pair) for pair in pair_rows(old, new)], differences, drift)
+    same_capacity = old.environment.get("device_bytes") == new.environment.get("device_bytes")
+    for finding in made.findings:
+        judge_health(finding)
+        if finding.comparable:
+            judge_memory(finding, limits.memory_growth, same_capacity)
+    _judge_times(made)
+    if not any(finding.gated or finding.regressions for finding in made.findings):
+        reasons = (reason for finding in made.findings for reason in finding.not_gated)
+        why = " ".join(dict.fromkeys(reasons)) or "no row is ok in both files."
+        raise UsageError(f"there is nothing to compare: {why}")
+    return made
+
+
+def _require_sense(name: str, results: Results) -> None:
+    """A figure such as NaN would pass any limit."""
+    for row_id, count in collections.Counter(row.id for row in results.rows).items():
+        if count > 1:
+            raise UsageError(f"{name} has {count} rows with the id {row_id}.")
+    proven = [*filter(None, [results.best]), *(results.tuning.final if results.tuning else ())]
+    for row in [*results.rows, *proven]:
+        if problem := _nonsense(row):
+            raise UsageError(f"{name}: row {row.id} has {problem}.")
+
+
+def _nonsense(row: Row) -> str | None:
+    figures = [row.memory.peak_bytes, row.memory.process_bytes, row.samples_per_step]
+    if row.step_ms:
+        figures += [row.step_ms.median, row.step_ms.low, row.step_ms.high]
+    for process in row.processes:
+        figures += [*process.step_ms, process.other_cpu_cores]
+    if not all(0 <= figure < 1e100 for figure in figures if figure is not None):
+        return "a figure that is negative or not finite"
+    if (row.step_ms and not row.step_ms.median) or not all(process.step_ms for process in row.processes):
+        return "a step without a time"
+    return None
+
+
+def _judge_times(made: Diff) -> None:
+    timed = [(one, found) for one in made.findings if one.comparable and (found := _evidence(one, made))]
+    made.evidence = [found for _, found in timed]
+    what = "its ratio to the baseline" if made.host_differences else "its step"
+    for (finding, _), change in zip(timed, times.changes(made.evidence, made.drift), strict=True):
+        finding.time, finding.gated = change, True
+        if exceeds(change.low, made.limits.slowdown):
+            slower = f"{what} is {change.ratio - 1:.1%} longer, and at least {change.low - 1:.1%}."
+            finding.regressions = {"slower": slower, **finding.regressions}
+
+
+def _evidence(finding: Finding, made: Diff) -> times.Evidence | None:
+    pair = finding.pair
+    assert pair.old and pair.new
+    if not (pair.old.step_ms or pair.new.step_ms):
+        return None
+    # With one round, nothing shows how much processes differ.
+    assumed_noise = math.log1p(made.drift) / 2
+    found = None
+    if not (pair.old.step_ms and pair.new.step_ms):
+        why = "it was not measured in both runs"
+    elif not pair.by_time:
+        why = "the search has found another set-up"
+    elif not made.host_differences:
+        found = times.evidence([pair.old], [pair.new], assumed_noise)
+        assert found
+        free = [
+            times.free_cores(*side)
+            for side in ((pair.old, made.old.environment), (pair.new, made.new.environment))
+        ]
+        return dataclasses.replace(found, crowding=times.crowding(*free))
+    elif pair.baselines:
+        found = times.evidence([pair.old, pair.baselines[0]], [pair.new, pair.baselines[1]], assumed_noise)
+        why = "it shares no round with its baseline"
+    elif pair.old.versus_baseline:
+        why = "the hosts differ, and its baseline has no time in NEW"
+    else:
+        why = "the hosts differ, and it has no baseline to be divided by"
+    if found is None:
+        finding.not_gated.append(f"time is not gated: {why}.")
+    return found
