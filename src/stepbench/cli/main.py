@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-from stepbench.cli import diff, doctor, estimate, graph, models, optim, profile, run, tune, watch
+from stepbench.cli import diff, doctor, estimate, graph, models, optim, profile, report, run, tune, watch
 from stepbench.core.errors import StepbenchError, UsageError, unknown
 from stepbench.core.version import __version__
 
@@ -20,6 +20,7 @@ _COMMANDS = {
     "profile": profile,
     "watch": watch,
     "tune": tune,
+    "report": report,
     "diff": diff,
     "models": models,
     "doctor": doctor,

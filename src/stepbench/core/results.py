@@ -5,10 +5,13 @@ from typing import Any, Literal
 
 from pydantic import Field
 
+from stepbench.core.extras import import_extra
 from stepbench.core.files import write_atomically
 from stepbench.core.graphed import Graph
+from stepbench.core.limits import RESULTS_BYTES
 from stepbench.core.profiled import Profile
 from stepbench.core.record import Record
+from stepbench.core.redaction import without_secrets
 from stepbench.core.tuned import Tuning
 from stepbench.core.watched import Watch
 
@@ -321,5 +324,16 @@ class Results(Record):
     """The ids of the rows that --resume would go on with."""
 
     def save(self, path: str | Path) -> None:
-        """Write the results as JSON. The file is replaced in one step, so it is never half written."""
-        write_atomically(Path(path), self.model_dump_json(indent=1) + "\n")
+        """Write them as JSON, without secrets. The file is replaced in one step, never half written."""
+        write_atomically(Path(path), without_secrets(self).model_dump_json(indent=1) + "\n", RESULTS_BYTES)
+
+    def to_pandas(self) -> Any:
+        """A DataFrame with a line for each row, and the columns of `stepbench report --out FILE.csv`."""
+        from stepbench.report.records import records
+
+        return import_extra("pandas", "to_pandas").DataFrame(records(self))
+
+    def _repr_html_(self) -> str:
+        from stepbench.report.page.html import notebook_table
+
+        return notebook_table(self)

@@ -2,15 +2,13 @@
 
 from collections.abc import Callable, Iterator, Sequence
 
-from rich.console import Console
-
 from stepbench.axes.parallel import has_ranks
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import KINDS, RANK_KINDS, Remedy, Results, Row
 from stepbench.core.settings import flag
+from stepbench.report.document import Block, Column, Document, Notes, Paragraph, Table, number_column
 from stepbench.report.labels import Labels, groups
 from stepbench.report.notes import notes
-from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 
 _MODULES_SHOWN = 3
 _HEADERS = {"optimizer_state": "optimizer"}
@@ -21,16 +19,14 @@ _PER_RANK = (
 )
 
 
-def print_estimates(results: Results, console: Console) -> None:
+def estimate_document(results: Results) -> Document:
     rows = results.rows
     if all(row.variant["batch"] == (row.max_batch or 1) for row in rows if row.max_batch is not None):
         # The batch is then an answer, with a column of its own.
         rows = [_without_batch(row) if row.max_batch is not None else row for row in rows]
     rows = [_without_world_size(row) if row.min_gpus else row for row in rows]
     labels = Labels(rows)
-    number = Column[Row]("#", lambda row: str(labels.number(row.id)))
-    console.print(plain("\n".join(filter(None, [_heading(results), labels.shared(rows)]))))
-    console.print()
+    number = number_column(labels)
     main: list[Column[Row]] = [
         number,
         Column("variant", labels.variant, "left"),
@@ -42,16 +38,19 @@ def print_estimates(results: Results, console: Console) -> None:
         Column("floor ms", lambda row: figure(row.floor_ms) if row.floor_ms else ""),
         Column("fits", lambda row: (row.fits or "") if row.status == "ok" else row.status, "left"),
     ]
-    print_table(console, main, groups(rows), labels.group)
+    blocks: list[Block] = [Table(main, groups(rows), labels.group, topic="Estimates", leading=True)]
     if allowance := max(row.observed.get("nccl_allowance_bytes", 0) for row in rows):
-        print_trimmed(console, plain(_PER_RANK.format(size(allowance)), "dim"))
-    if estimated := [row for row in rows if row.status == "ok"]:
-        print_at_peak(console, number, estimated, lambda row: row.memory.at_peak)
-        print_notes(console, notes(estimated, labels, _modules), "Modules that hold the most")
-    print_notes(console, notes(rows, labels, _row_notes))
-    if estimated:
-        console.print()
-        print_trimmed(console, plain(_conclusion(estimated, labels), "bold"))
+        blocks.append(Paragraph(_PER_RANK.format(size(allowance)), aside=True, gap=False))
+    estimated = [row for row in rows if row.status == "ok"]
+    blocks += [
+        at_peak_table(number, estimated, lambda row: row.memory.at_peak),
+        Notes(notes(estimated, labels, _modules), title="Modules that hold the most"),
+        Notes(notes(rows, labels, _row_notes), topic="Notes"),
+    ]
+    heading = [_heading(results), labels.shared(rows)]
+    if not estimated:
+        return Document(rows, labels, heading, blocks, summary="No row could be estimated.")
+    return Document(rows, labels, heading, blocks, _conclusion(estimated, labels))
 
 
 def _without_batch(row: Row) -> Row:
@@ -70,18 +69,16 @@ def _heading(results: Results) -> str:
     return f"Estimated for {size(capacity) or 'a GPU'}, with the kernels of an H100"
 
 
-def print_at_peak(
-    console: Console, number: Column[Row], rows: Sequence[Row], split: Callable[[Row], dict[str, int] | None]
-) -> None:
+def at_peak_table(
+    number: Column[Row], rows: Sequence[Row], split: Callable[[Row], dict[str, int] | None]
+) -> Table:
     of_ranks = [kind for kind in RANK_KINDS if any((split(row) or {}).get(kind) for row in rows)]
     headers = _HEADERS | (_NARROW_HEADERS if of_ranks else {})
 
     def column(kind: str) -> Column[Row]:
         return Column(headers.get(kind, kind), lambda row: size((split(row) or {}).get(kind) or None))
 
-    console.print()
-    console.print(plain("At the peak", "bold"))
-    print_table(console, [number, *map(column, [*KINDS, *of_ranks])], [rows])
+    return Table([number, *map(column, [*KINDS, *of_ranks])], [rows], title="At the peak")
 
 
 def _modules(row: Row, labels: Labels) -> Iterator[str]:

@@ -3,23 +3,30 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console
-
 from stepbench.core.graphed import Graph, GraphTensor
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import PHASES, Row
-from stepbench.report.estimates import print_at_peak
-from stepbench.report.labels import Labels, groups, with_margin
+from stepbench.core.results import PHASES, Results, Row
+from stepbench.report.document import (
+    Block,
+    Column,
+    Document,
+    Notes,
+    Paragraph,
+    Sparkline,
+    Table,
+    number_column,
+)
+from stepbench.report.estimates import at_peak_table
+from stepbench.report.labels import Labels, groups, machine, with_margin
 from stepbench.report.notes import left_out, notes
-from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 
 _ACTIVATIONS_SHOWN = 8
-_BARS = "▁▂▃▄▅▆▇█"
-_PLAIN_BARS = "_.:-=+*#"
 _TIMELINE_WIDTH = 60
 
 
-def print_graphs(rows: Sequence[Row], labels: Labels, number: Column[Row], console: Console) -> None:
+def graph_document(results: Results) -> Document:
+    rows, labels = results.rows, Labels(results.rows)
+    number = number_column(labels)
     main: list[Column[Row]] = [
         number,
         Column("variant", labels.variant, "left"),
@@ -30,37 +37,61 @@ def print_graphs(rows: Sequence[Row], labels: Labels, number: Column[Row], conso
         Column("step ms", lambda row: with_margin(row.step_ms) if row.step_ms else ""),
         Column("status", lambda row: "" if row.status == "ok" else row.status, "left"),
     ]
-    print_table(console, main, groups(rows), labels.group)
     traced = [(row, row.graph) for row in rows if row.graph]
-    if traced:
-        print_at_peak(
-            console, number, [row for row, _ in traced], lambda row: row.graph.at_peak if row.graph else None
-        )
+    blocks: list[Block] = [
+        Table(main, groups(rows), labels.group, topic="Results", leading=True),
+        at_peak_table(
+            number, [row for row, _ in traced], lambda row: row.graph.at_peak if row.graph else None
+        ),
+    ]
     for row, graph in traced:
-        console.print()
-        console.print(plain(f"{labels.number(row.id)}  {labels.whole(row)}", "bold"))
-        bars = _BARS if console.encoding.startswith("utf") else _PLAIN_BARS
-        print_trimmed(console, plain("\n".join(_summary(graph, bars))))
-        _print_activations(graph, console)
-    print_notes(console, notes(rows, labels, _row_notes))
+        title = f"{labels.number(row.id)}  {labels.whole(row)}"
+        blocks += [Notes(list(_overview(graph)), "left", title=title), _activations(graph)]
+    blocks.append(Notes(notes(rows, labels, _row_notes), topic="Notes"))
     if traced and not traced[0][1].code_file:
-        console.print()
-        console.print(
-            plain("--out FILE.json saves every node, tensor and the timeline, and the graph as code.")
+        blocks.append(
+            Paragraph("--out FILE.json saves every node, tensor and the timeline, and the graph as code.")
         )
+    heading = [machine(results), labels.shared(rows)]
+    return Document(rows, labels, heading, blocks, summary=_summary(traced, labels))
 
 
-def _summary(graph: Graph, bars: str) -> Iterator[str]:
+def _summary(traced: Sequence[tuple[Row, Graph]], labels: Labels) -> str:
+    if not traced:
+        return "No row could be traced."
+    if len(groups([row for row, _ in traced])) > 1:
+        least, most = (size(end(graph.peak_bytes for _, graph in traced)) for end in (min, max))
+        return f"Over {len(traced):,} traced steps, the predicted peak runs from {least} to {most}."
+    row, graph = min(traced, key=lambda pair: pair[1].peak_bytes)
+    who = "The step peaks at"
+    if len(labels) > 1:
+        who = f"Row {labels.number(row.id)} ({labels.variant(row)}) has the lowest predicted peak:"
+    peak = f"{size(graph.peak_bytes)}{' by prediction' * (len(labels) == 1)}"
+    measured = f" ({size(row.memory.peak_bytes)} measured)" if row.memory.peak_bytes else ""
+    budget = f" Without its budget it would be {size(graph.plain_peak_bytes)}."
+    phase = graph.nodes[graph.peak_at].phase
+    return f"{who} {peak}{measured}, in the {phase} phase." + budget * (
+        graph.plain_peak_bytes > graph.peak_bytes
+    )
+
+
+def highs(timeline: Sequence[int], most: int) -> list[int]:
+    """The timeline in fewer points, with no peak lost."""
+    count, width = len(timeline), min(most, len(timeline))
+    return [max(timeline[count * at // width : count * (at + 1) // width]) for at in range(width)]
+
+
+def _overview(graph: Graph) -> Iterator[tuple[str, str]]:
     times = {phase: sum(node.time_ms or 0 for node in graph.nodes if node.phase == phase) for phase in PHASES}
-    yield "time    " + ", ".join(f"{phase} {figure(ms)} ms" for phase, ms in times.items() if ms)
-    count, width = len(graph.timeline), min(_TIMELINE_WIDTH, len(graph.timeline))
-    highs = (max(graph.timeline[count * at // width : count * (at + 1) // width]) for at in range(width))
-    yield "memory  " + "".join(bars[(len(bars) * high - 1) // graph.peak_bytes] for high in highs)
+    yield "time", ", ".join(f"{phase} {figure(ms)} ms" for phase, ms in times.items() if ms)
+    bars = Sparkline.BARS
+    levels = ((len(bars) * high - 1) // graph.peak_bytes for high in highs(graph.timeline, _TIMELINE_WIDTH))
+    yield "memory", Sparkline("".join(bars[level] for level in levels))
     peak = graph.nodes[graph.peak_at]
-    yield f"peak    {peak.phase}, {peak.name}" + (f" in {peak.module}" if peak.module else "")
+    yield "peak", f"{peak.phase}, {peak.name}" + (f" in {peak.module}" if peak.module else "")
 
 
-def _print_activations(graph: Graph, console: Console) -> None:
+def _activations(graph: Graph) -> Table:
     """By bytes times idle time. The same tensor of every layer makes one line."""
     alike: dict[tuple[str, str, str], list[GraphTensor]] = {}
     for one in graph.tensors:
@@ -75,9 +106,7 @@ def _print_activations(graph: Graph, console: Console) -> None:
         Column("in all", lambda key: size(sum(one.size_bytes for one in alike[key]))),
         Column("idle ms", lambda key: figure(sum(one.idle_ms or 0 for one in alike[key]) / len(alike[key]))),
     ]
-    if ranked:
-        console.print()
-        print_table(console, columns, [ranked[:_ACTIVATIONS_SHOWN]])
+    return Table(columns, [ranked[:_ACTIVATIONS_SHOWN]])
 
 
 def _row_notes(row: Row, labels: Labels) -> Iterator[str]:

@@ -1,14 +1,14 @@
 """Short names for rows, and numbers in few characters."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from stepbench.axes import AXES, group_key
 from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core.numbers import figure
-from stepbench.core.results import Row, Speedup, Timing, Variant
+from stepbench.core.results import Results, Row, Speedup, Timing, Variant
 
-_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+_CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
 def printable(text: str) -> str:
@@ -21,6 +21,32 @@ def groups(rows: Sequence[Row]) -> list[list[Row]]:
     for row in rows:
         found.setdefault(group_key(row.model, row.variant), []).append(row)
     return list(found.values())
+
+
+def machine(results: Results) -> str:
+    environment = results.environment
+    if not (device := environment.get("device_name")):
+        return ""
+    rate = environment.get("copy_gb_per_s")
+    return f"{device}, torch {environment.get('torch')}" + (
+        f", copying at {figure(rate)} GB/s" if rate else ""
+    )
+
+
+def baselines(rows: Sequence[Row]) -> set[str]:
+    """The ids of the rows that others are compared with."""
+    return {row.versus_baseline.baseline for row in rows if row.versus_baseline}
+
+
+def verdict(row: Row, baselines: Collection[str]) -> str:
+    """A row that failed the check is never called faster."""
+    if row.status != "ok":
+        return row.status
+    if row.failed_check:
+        return row.check.verdict
+    if row.versus_baseline:
+        return row.versus_baseline.verdict
+    return "baseline" if row.id in baselines else ""
 
 
 def _columns(variant: Variant) -> dict[tuple[str, str], str]:
@@ -80,12 +106,14 @@ class Labels:
             _term(*column, text) for column, text in self._columns[row.id].items() if column in self._varying
         )
 
-    def group(self, row: Row) -> str:
-        """The row's model and shape in full."""
+    def group(self, row: Row, without: str = "") -> str:
+        """The row's model and shape in full, or without one axis."""
         shape = [
             f"{axis.replace('_', ' ')} {text}"
             for (axis, _), text in self._columns[row.id].items()
-            if AXES[axis].separates and (text != AXES[axis].default or (axis, axis) in self._between_groups)
+            if AXES[axis].separates
+            and axis != without
+            and (text != AXES[axis].default or (axis, axis) in self._between_groups)
         ]
         return ", ".join([row.model, *shape, *self._terms(row, self._between_groups.__contains__)])
 

@@ -14,9 +14,9 @@ def notes(
     """Pairs of row numbers and text. Rows with the same note share one."""
 
     def texts(row: Row) -> Iterable[str]:
-        return (
-            (of_good_row or _measured)(row, labels) if row.status == "ok" else [f"{row.status}: {row.reason}"]
-        )
+        if row.status == "ok":
+            return (of_good_row or _measured)(row, labels)
+        return [failure(row, labels)]
 
     return numbered(((row.id, text) for row in rows for text in texts(row)), labels)
 
@@ -31,16 +31,24 @@ def numbered(texts: Iterable[tuple[str, str]], labels: Labels) -> list[tuple[str
     ]
 
 
+def failure(row: Row, labels: Labels) -> str:
+    """Why the row has no figures or failed the check, if so."""
+    check = row.check
+    if row.status != "ok":
+        return f"{row.status}: {row.reason}"
+    if check.verdict == "mismatch":
+        for entry in (check.loss, check.gradients, check.update):
+            if entry and (entry.error is None or entry.error > entry.tolerance):
+                other = "a single process" if entry.reference == SINGLE_PROCESS else "the plain loop"
+                other = f"row {labels.number(entry.reference)}" if entry.reference in labels else other
+                return f"mismatch with {other}: {check.reason}"
+    return f"{check.verdict}: {check.reason}" if row.failed_check else ""
+
+
 def _measured(row: Row, labels: Labels) -> Iterator[str]:
     check = row.check
-    if check.verdict == "mismatch":
-        found = [entry for entry in (check.loss, check.gradients, check.update) if entry]
-        failed = next(entry for entry in found if entry.error is None or entry.error > entry.tolerance)
-        other = "a single process" if failed.reference == SINGLE_PROCESS else "the plain loop"
-        other = f"row {labels.number(failed.reference)}" if failed.reference in labels else other
-        yield f"mismatch with {other}: {check.reason}"
-    elif check.verdict == "non-finite":
-        yield f"non-finite: {check.reason}"
+    if row.failed_check:
+        yield failure(row, labels)
     elif (
         check.reason
         and (row.versus_baseline or (row.ranks and not row.profile))

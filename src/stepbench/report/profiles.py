@@ -1,43 +1,52 @@
 """The tables and the diagnosis of `profile`."""
 
 import re
-from collections.abc import Iterator
-
-from rich.console import Console
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from stepbench.core.numbers import figure, size
 from stepbench.core.profiled import KernelTime, ModuleTime, Profile
-from stepbench.core.results import PHASES, Row
-from stepbench.report.labels import Labels, with_margin
+from stepbench.core.results import PHASES, Results, Row
+from stepbench.report.conclusion import conclusion
+from stepbench.report.document import Block, Code, Column, Document, Notes, Paragraph, Table
+from stepbench.report.labels import Labels, machine, with_margin
 from stepbench.report.notes import notes
-from stepbench.report.ranks import print_ranks
-from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
+from stepbench.report.ranks import rank_table
 
-_SHOWN = 8
+_SHOWN, _SHOWN_ON_A_PAGE = 8, 20
 _NAME_WIDTH = 46
 _CLUTTER = re.compile(r"^void |\(anonymous namespace\)::|\b(at|native|cutlass|cudnn|aten)::|(?<=\w)[<(].*")
 
 
-def print_profile(row: Row, labels: Labels, console: Console) -> None:
-    console.print(plain(labels.group(row), "bold"))
-    if profile := row.profile:
-        print_notes(console, list(_summary(row, profile)), gap=False)
-        print_ranks([row], Column("", lambda row: ""), console)
-        _print_tables(profile, console)
-    print_notes(console, [("", text) for _, text in notes([row], labels)])
-    if not profile:
-        return
+def profile_document(results: Results) -> Document:
+    (row,), labels = results.rows, Labels(results.rows)
+    heading = [machine(results), labels.shared([row])]
+    remarks = [("", text) for _, text in notes([row], labels)]
+    if not (profile := row.profile):
+        failed = Notes(remarks, title=labels.group(row))
+        return Document([row], labels, heading, [failed], summary="The step could not be profiled.")
+    blocks = [
+        Notes(list(_overview(row, profile)), title=labels.group(row), leading=True),
+        rank_table([row], Column("", lambda row: "")),
+        *_tables(profile),
+        Notes(remarks, topic="Notes"),
+        *_diagnoses(profile),
+    ]
+    rules = ", ".join(found.rule for found in profile.diagnoses)
+    summary = conclusion([row]) + (f" Diagnosis: {rules}." if rules else "")
+    return Document([row], labels, heading, blocks, summary=summary)
+
+
+def _diagnoses(profile: Profile) -> Iterator[Block]:
     for found in profile.diagnoses:
-        console.print()
-        console.print(plain(found.rule[0].upper() + found.rule[1:], "bold"))
-        print_trimmed(console, plain(f"{found.finding} {found.evidence}"))
-        console.print(plain(f"  {found.command}"), soft_wrap=True)  # on one line, to be pasted
+        title = found.rule[:1].upper() + found.rule[1:]
+        yield Paragraph(f"{found.finding} {found.evidence}", title=title, leading=True)
+        yield Code(f"  {found.command}", "sh", gap=False)
     if not profile.diagnoses:
-        console.print()
-        console.print(plain("No rule applies: see the costliest entries above."))
+        yield Paragraph("No rule applies: see the costliest entries above.", topic="Diagnosis")
 
 
-def _summary(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
+def _overview(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
     assert row.step_ms
     phases = [f"{name} {figure(ms.median)}" for name in PHASES if (ms := getattr(row, f"{name}_ms"))]
     yield "step", f"{with_margin(row.step_ms)} ms" + (f": {', '.join(phases)}" if phases else "")
@@ -66,35 +75,36 @@ def _summary(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
         yield "snapshot", f"{profile.memory_snapshot}, for pytorch.org/memory_viz"
 
 
-def _print_tables(profile: Profile, console: Console) -> None:
-    def share(ms: float) -> str:
-        return f"{ms / profile.kernel_ms:.0%}" if profile.kernel_ms else ""
+def _tables(profile: Profile) -> Iterator[Table]:
+    def share(ms: Callable[[Any], float]) -> Column[Any]:
+        if not (total := profile.kernel_ms):
+            return Column("share", lambda one: "")
+        return Column("share", lambda one: f"{ms(one) / total:.0%}", bar=lambda one: ms(one) / total)
+
+    def costliest(columns: list[Column[Any]], entries: list[Any], what: str) -> Table:
+        return Table(columns, [entries[:_SHOWN_ON_A_PAGE]], brief=_SHOWN, topic=f"Costliest {what}s")
 
     kinds: list[Column[str]] = [
         Column("kind", str, "left"),
         Column("ms", lambda kind: figure(profile.by_kind[kind])),
-        Column("share", lambda kind: share(profile.by_kind[kind])),
+        share(profile.by_kind.__getitem__),
     ]
     kernels: list[Column[KernelTime]] = [
-        Column(profile.unit, _short_name, "left"),
+        Column(profile.unit, _short_name, "left", in_full=lambda one: one.name),
         Column("kind", lambda one: one.kind, "left"),
         Column("calls", lambda one: f"{one.calls:,}"),
         Column("ms", lambda one: figure(one.ms)),
-        Column("share", lambda one: share(one.ms)),
+        share(lambda one: one.ms),
     ]
     modules: list[Column[ModuleTime]] = [
         Column("module", lambda one: one.name, "left"),
         Column("forward ms", lambda one: figure(one.forward_ms)),
         Column("backward ms", lambda one: figure(one.backward_ms) if one.backward_ms else ""),
-        Column("share", lambda one: share(one.forward_ms + one.backward_ms)),
+        share(lambda one: one.forward_ms + one.backward_ms),
     ]
-    console.print()
-    print_table(console, kinds, [list(profile.by_kind)])
-    console.print()
-    print_table(console, kernels, [profile.kernels[:_SHOWN]])
-    if profile.modules:
-        console.print()
-        print_table(console, modules, [profile.modules[:_SHOWN]])
+    yield Table(kinds, [list(profile.by_kind)], topic="Time by kind of work")
+    yield costliest(kernels, profile.kernels, profile.unit)
+    yield costliest(modules, profile.modules, "module")
 
 
 def _short_name(kernel: KernelTime) -> str:

@@ -3,21 +3,17 @@
 import statistics
 from collections.abc import Iterator, Sequence
 
-from rich.console import Console
-
 from stepbench.axes.compile import takes_whole_step
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import Rank, Row
-from stepbench.report.tables import Column, print_table
+from stepbench.report.document import Column, Table
 
 _MOST_LISTED = 4
 
 
-def print_ranks(rows: Sequence[Row], number: Column[Row], console: Console) -> None:
+def rank_table(rows: Sequence[Row], number: Column[Row]) -> Table:
     """A line for each rank, with the row's own figures on its first."""
     lines = [(row, rank) for row in rows for rank in _listed(row)]
-    if not lines:
-        return
 
     def of_row(column: Column[Row]) -> Column[tuple[Row, Rank]]:
         return Column(column.header, lambda line: "" if line[1].rank else column.cell(line[0]))
@@ -31,8 +27,7 @@ def print_ranks(rows: Sequence[Row], number: Column[Row], console: Console) -> N
         Column("work ms", lambda line: figure(ms.median) if (ms := line[1].work_ms) else ""),
         Column("peak", lambda line: size(line[1].peak_bytes)),
     ]
-    console.print()
-    print_table(console, columns, [lines])
+    return Table(columns, [lines], topic="Ranks")
 
 
 def _listed(row: Row) -> list[Rank]:

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stepbench.core.results import Results, Row, Speedup, Timing
+from stepbench.report.labels import baselines, verdict
 
-_ALWAYS = (
+MAIN_COLUMNS = (
     *("id", "model", "source", "status", "reason", "step_ms", "step_low_ms", "step_high_ms", "peak_bytes"),
     *("baseline", "speedup", "speedup_low", "speedup_high", "verdict", "memory_saved_fraction", "check"),
 )
@@ -25,10 +26,10 @@ def records(results: Results) -> list[dict[str, Any]]:
 
     Beyond the main columns, one that would be None in every row is left out.
     """
-    baselines = {row.versus_baseline.baseline for row in results.rows if row.versus_baseline}
+    compared_with, unfinished = baselines(results.rows), set(results.unfinished)
     return aligned(
         [
-            {key: _scalar(value) for key, value in _fields(row, results, row.id in baselines)}
+            {key: _scalar(value) for key, value in _fields(row, results, compared_with, unfinished)}
             for row in results.rows
         ]
     )
@@ -46,7 +47,7 @@ def aligned(found: list[dict[str, Any]]) -> list[dict[str, Any]]:
     filled = {key for record in found for key, value in record.items() if value is not None}
     keys, at = [], following[None]
     while at is not None:
-        keys += [at] * (at in filled or at in _ALWAYS)
+        keys += [at] * (at in filled or at in MAIN_COLUMNS)
         at = following[at]
     return [{key: record.get(key) for key in keys} for record in found]
 
@@ -55,7 +56,7 @@ def _scalar(value: Any) -> Any:
     return json.dumps(value, ensure_ascii=False) if isinstance(value, (list, dict)) else value
 
 
-def _fields(row: Row, results: Results, is_baseline: bool) -> Fields:
+def _fields(row: Row, results: Results, compared_with: set[str], unfinished: set[str]) -> Fields:
     yield from (("id", row.id), ("model", row.model))
     for name, value in row.variant.items():
         yield from _each(f"{name}.{{}}", value) if isinstance(value, dict) else [_axis(name, value)]
@@ -65,7 +66,7 @@ def _fields(row: Row, results: Results, is_baseline: bool) -> Fields:
     against = row.versus_baseline
     yield "baseline", against and against.baseline
     yield from _speedup("speedup", against)
-    yield "verdict", against.verdict if against else "baseline" if is_baseline else None
+    yield "verdict", (verdict(row, compared_with) or None) if row.status == "ok" else None
     yield "memory_saved_fraction", against and against.memory_saved
     yield from (("check", row.check.verdict), ("check_reason", row.check.reason))
     yield from _of_tuning(row, results)
@@ -80,7 +81,7 @@ def _fields(row: Row, results: Results, is_baseline: bool) -> Fields:
     yield from _of_commands(row)
     yield from _each("observed.{}", row.observed)
     yield "warnings", "\n".join(row.warnings) or None
-    yield "unfinished", row.id in results.unfinished if results.unfinished else None
+    yield "unfinished", row.id in unfinished if unfinished else None
 
 
 def _axis(name: str, value: Any) -> tuple[str, Any]:
@@ -120,7 +121,7 @@ def _of_tuning(row: Row, results: Results) -> Fields:
         if proof := next((final for final in tuning.final if final.id == row.id), None):
             yield from _timing("proof_step", proof.step_ms)
             yield from _speedup("proof_speedup", proof.versus_baseline)
-            yield "proof_verdict", proof.versus_baseline and proof.versus_baseline.verdict
+            yield "proof_verdict", verdict(proof, [proof.id])
             yield "proof_memory_saved_fraction", proof.versus_baseline and proof.versus_baseline.memory_saved
             yield "job_s", tuning.job_s.get(row.id)
 

@@ -1,34 +1,28 @@
 """Tables for a terminal of 80 columns."""
 
-from collections.abc import Callable, Sequence
-from typing import Generic, Literal, NamedTuple, TypeVar
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Literal, TypeVar
 
 from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
+from rich.segment import Segment, Segments
+from rich.style import Style
 from rich.text import Text
 
+from stepbench.report.document import TONES, Sparkline
+from stepbench.report.document import Column as Column
 from stepbench.report.labels import printable
 
-_STYLES = {
-    "faster": "green",
-    "slower": "red",
-    "unclear": "yellow",
-    "yes": "green",
-    "no": "red",
-    "marginal": "yellow",
-    "mismatch": "bold red",
-    "non-finite": "bold red",
-}
-_NARROWEST_LABEL = 14
+_COLOURS = {"good": "green", "bad": "red", "doubtful": "yellow", "wrong": "bold red"}
+_STYLES = {word: Style.parse(_COLOURS[tone]) for word, tone in TONES.items()}
+_DIM, _BOLD = Style(dim=True), Style(bold=True)
+_PLAIN_BARS = str.maketrans(Sparkline.BARS, "_.:-=+*#")
+_NARROWEST_LABEL, _WIDEST_NOTE_LABEL = 14, 16
 
 T = TypeVar("T")
-
-
-class Column(NamedTuple, Generic[T]):
-    header: str
-    cell: Callable[[T], str]
-    justify: Literal["left", "right"] = "right"
+Justify = Literal["left", "right"]
+Cell = tuple[str, Style | None]
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -37,19 +31,26 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def print_notes(
-    console: Console, notes: Sequence[tuple[str, str]], title: str = "", gap: bool = True
+    console: Console,
+    notes: Sequence[tuple[str, str]],
+    title: str = "",
+    gap: bool = True,
+    justify: Justify = "right",
 ) -> None:
-    if notes:
-        if gap:
-            console.print()
-        if title:
-            console.print(plain(title, "bold"))
-        grid = Table.grid(padding=(0, 2))
-        grid.add_column(justify="right", max_width=16)
-        grid.add_column(overflow="fold")
-        for numbers, text in notes:
-            grid.add_row(numbers, plain(text))
-        print_trimmed(console, grid)
+    if not notes:
+        return
+    if gap:
+        console.print()
+    if title:
+        console.print(plain(title, "bold"))
+    if not console.encoding.startswith("utf"):
+        notes = [
+            (key, text.translate(_PLAIN_BARS) if isinstance(text, Sparkline) else text) for key, text in notes
+        ]
+    entries: list[list[Cell]] = [[(printable(text), None) for text in note] for note in notes]
+    width = min(_WIDEST_NOTE_LABEL, max(cell_len(entry[0][0]) for entry in entries))
+    layout: list[tuple[int, Justify]] = [(width, justify), (max(console.width - width - 2, 1), "left")]
+    _print_lines(console, (line for entry in entries for line in _lines(console, entry, layout, 2)))
 
 
 def print_table(
@@ -75,23 +76,46 @@ def print_table(
         gap, excess = 1, excess - (len(widths) - 1)
         widths[wrapping] = max(min(widths[wrapping], _NARROWEST_LABEL), widths[wrapping] - max(excess, 0))
 
-    def lines(entries: Sequence[Sequence[Text]]) -> None:
-        grid = Table.grid(padding=(0, gap))
-        for column, width in widths.items():
-            grid.add_column(justify=column.justify, width=width, overflow="fold")
-        for entry in entries:
-            grid.add_row(*entry)
-        print_trimmed(console, grid)
-
-    lines([[Text(column.header, style="dim") for column in widths]])
+    layout = [(width, column.justify) for column, width in widths.items()]
+    lines = list(_lines(console, [(printable(column.header), _DIM) for column in widths], layout, gap))
     for section in sections:
         if title:
-            console.print(plain(title(section[0]), "bold"))
-        texts = [[cells[column][id(row)] for column in widths] for row in section]
-        lines([[Text(text, style=_STYLES.get(text, "")) for text in line] for line in texts])
+            lines += _lines(console, [(printable(title(section[0])), _BOLD)], [(console.width, "left")], gap)
+        for row in section:
+            texts = (cells[column][id(row)] for column in widths)
+            lines += _lines(console, [(text, _STYLES.get(text)) for text in texts], layout, gap)
+    _print_lines(console, lines)
 
 
-def print_trimmed(console: Console, content: Table | Text) -> None:
+def _lines(
+    console: Console, cells: Sequence[Cell], layout: Sequence[tuple[int, Justify]], gap: int
+) -> Iterator[list[Segment]]:
+    """One entry of a table. rich's own tables take too long over thousands of rows."""
+    wrapped = (_wrapped(console, text, width) for (text, _), (width, _) in zip(cells, layout, strict=True))
+    for texts in itertools.zip_longest(*wrapped, fillvalue=""):
+        line, spaces = [], 0
+        for text, (_, style), (width, justify) in zip(texts, cells, layout, strict=True):
+            spare = width - cell_len(text)
+            before = spare if justify == "right" else 0
+            spaces += before
+            if text:
+                line += [Segment(" " * spaces), Segment(text, style)]
+                spaces = 0
+            spaces += spare - before + gap
+        yield line
+
+
+def _wrapped(console: Console, text: str, width: int) -> list[str]:
+    if cell_len(text) <= width and "\n" not in text:
+        return [text.rstrip()]
+    return [line.plain.rstrip() for line in Text(text).wrap(console, width, overflow="fold")]
+
+
+def _print_lines(console: Console, lines: Iterable[list[Segment]]) -> None:
+    console.print(Segments(part for line in lines for part in (*line, Segment.line())), crop=False)
+
+
+def print_trimmed(console: Console, content: Text) -> None:
     """Without the spaces that pad each line, which get in the way when output is pasted."""
     for segments in console.render_lines(content, pad=False):
         line = Text.assemble(*((segment.text, segment.style or "") for segment in segments))

@@ -1,8 +1,6 @@
 """The results of `tune`."""
 
-from collections.abc import Iterator
-
-from rich.console import Console
+from collections.abc import Callable, Iterator
 
 from stepbench.axes import AXES
 from stepbench.core.numbers import figure, size
@@ -10,20 +8,27 @@ from stepbench.core.results import Results, Row, Variant
 from stepbench.core.settings import flag
 from stepbench.core.tuned import Contribution, Tuning
 from stepbench.report.conclusion import memory_clause
-from stepbench.report.labels import Labels, count, differences, ratio, with_interval, with_margin
+from stepbench.report.document import Block, Code, Column, Document, Notes, Paragraph, Table, number_column
+from stepbench.report.labels import (
+    Labels,
+    count,
+    differences,
+    machine,
+    ratio,
+    verdict,
+    with_interval,
+    with_margin,
+)
 from stepbench.report.notes import left_out, numbered
-from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
 
 
-def print_space(tuning: Tuning, console: Console) -> None:
-    console.print(
-        plain(f"The search would be among {tuning.set_ups:,} set-ups. Each first value is the baseline's.")
-    )
+def space_document(tuning: Tuning) -> Document:
+    heading = f"The search would be among {tuning.set_ups:,} set-ups. Each first value is the baseline's."
     lines = [
         (flag(name), ", ".join(_text(name, value) for value in values))
         for name, values in tuning.space.items()
     ]
-    print_notes(console, lines, gap=False)
+    return Document([], Labels([]), [heading], [Notes(lines, gap=False)])
 
 
 def _text(name: str, value: object) -> str:
@@ -33,49 +38,50 @@ def _text(name: str, value: object) -> str:
     return " ".join(parts) or "(the default)"
 
 
-def print_tuning(results: Results, console: Console) -> None:
-    rows, tuning, environment = results.rows, results.tuning, results.environment
+def tuning_document(results: Results) -> Document:
+    rows, tuning = results.rows, results.tuning
     assert tuning
     labels, by_id = Labels(rows), {row.id: row for row in rows}
     first = by_id.get(tuning.defaults, rows[0])
-    console.print(plain(f"{environment.get('device_name')}, torch {environment.get('torch')}"))
-    print_trimmed(
-        console, plain(f"Defaults: {Labels([first]).group(first)}, {Labels([first]).shared([first])}")
-    )
-
-    def name(row: Row) -> str:
-        return _changes(row.variant, first, tuning) or "the defaults"
-
-    number = Column[Row]("#", lambda row: str(labels.number(row.id)))
+    defaults = f"Defaults: {Labels([first]).group(first)}, {Labels([first]).shared([first])}"
     columns: list[Column[Row]] = [
-        number,
-        Column("set-up", name, "left"),
+        number_column(labels),
+        Column("set-up", set_up_names(results), "left"),
         Column("step ms", lambda row: figure(row.step_ms.median) if row.step_ms else ""),
         Column("samples/s", lambda row: count(row.samples_per_s) if row.samples_per_s else ""),
         Column("peak", lambda row: size(row.memory.peak_bytes)),
     ]
-    _title(console, f"Trials: {len(rows)} of {tuning.set_ups:,} set-ups")
-    print_table(console, [*columns, Column("", lambda row: _mark(row, results), "left")], [rows])
-    print_notes(console, numbered(tuning.lost.items(), labels), "Why the rest lost")
-    print_notes(
-        console,
-        [("", f"{what}: {why}.") for what, why in tuning.skipped.items()],
-        "Not tried with the leader",
-    )
+    marks = Column[Row]("", lambda row: mark(row, results), "left")
+    blocks: list[Block] = [
+        Table([*columns, marks], [rows], title=f"Trials: {len(rows)} of {tuning.set_ups:,} set-ups"),
+        Notes(numbered(tuning.lost.items(), labels), title="Why the rest lost"),
+        Notes(
+            [("", f"{what}: {why}.") for what, why in tuning.skipped.items()],
+            title="Not tried with the leader",
+        ),
+    ]
     if len(tuning.frontier) > 1:
-        _title(console, "Frontier of time against memory")
-        print_table(console, columns, [[by_id[key] for key in tuning.frontier]])
+        frontier = [by_id[key] for key in tuning.frontier]
+        blocks.append(Table(columns, [frontier], title="Frontier of time against memory"))
     if tuning.contributions:
-        _title(console, "What each change gave in the trials, in this order")
-        _print_contributions(tuning, by_id[tuning.baseline or ""], console)
-    if proven := [row for row in tuning.final if row.step_ms]:
-        _title(console, "Proof, in fresh processes")
-        print_table(console, [*columns[:2], *_proof_columns(tuning)], [proven])
+        blocks.append(_contributions(tuning, by_id[tuning.baseline or ""]))
+    proven = [row for row in tuning.final if row.step_ms]
+    blocks.append(
+        Table(
+            [*columns[:2], *_proof_columns(tuning)], [proven], title="Proof, in fresh processes", leading=True
+        )
+    )
     if results.best:
-        print_notes(console, [("", text) for text in _remarks(results.best)])
-        _print_code(tuning, console)
-    console.print()
-    print_trimmed(console, plain(_conclusion(results, labels), "bold"))
+        blocks += [Notes([("", text) for text in _remarks(results.best)]), *_code(tuning)]
+    return Document(rows, labels, [machine(results), defaults], blocks, _conclusion(results, labels))
+
+
+def set_up_names(results: Results) -> Callable[[Row], str]:
+    """Names a trial by how it differs from the defaults."""
+    tuning = results.tuning
+    assert tuning
+    first = next((row for row in results.rows if row.id == tuning.defaults), results.rows[0])
+    return lambda row: _changes(row.variant, first, tuning) or "the defaults"
 
 
 def _changes(variant: Variant, other: Row, tuning: Tuning) -> str:
@@ -84,12 +90,7 @@ def _changes(variant: Variant, other: Row, tuning: Tuning) -> str:
     return differences(other.variant | chosen, other.variant)
 
 
-def _title(console: Console, text: str) -> None:
-    console.print()
-    console.print(plain(text, "bold"))
-
-
-def _mark(row: Row, results: Results) -> str:
+def mark(row: Row, results: Results) -> str:
     if row.status != "ok":
         return "too large" if row.source == "estimated" else row.status
     if row.failed_check:
@@ -99,13 +100,13 @@ def _mark(row: Row, results: Results) -> str:
     return "baseline" if results.tuning and row.id == results.tuning.baseline else ""
 
 
-def _print_contributions(tuning: Tuning, baseline: Row, console: Console) -> None:
+def _contributions(tuning: Tuning, baseline: Row) -> Table:
     columns: list[Column[Contribution]] = [
         Column("change", lambda one: _changes(baseline.variant | one.changes, baseline, tuning), "left"),
         Column("speedup", lambda one: f"{ratio(one.speedup)}×"),
         Column("saved", lambda one: "" if one.memory_saved is None else f"{round(one.memory_saved * 100)}%"),
     ]
-    print_table(console, columns, [tuning.contributions])
+    return Table(columns, [tuning.contributions], title="What each change gave in the trials, in this order")
 
 
 def _proof_columns(tuning: Tuning) -> list[Column[Row]]:
@@ -115,9 +116,7 @@ def _proof_columns(tuning: Tuning) -> list[Column[Row]]:
         Column(
             "speedup (95%)", lambda row: with_interval(row.versus_baseline) if row.versus_baseline else ""
         ),
-        Column(
-            "verdict", lambda row: row.versus_baseline.verdict if row.versus_baseline else "baseline", "left"
-        ),
+        Column("verdict", lambda row: verdict(row, [row.id]), "left"),
         Column("check", lambda row: row.check.verdict if row.versus_baseline else "", "left"),
     ]
 
@@ -132,16 +131,15 @@ def _remarks(best: Row) -> Iterator[str]:
     yield from (f"warning: {warning}" for warning in best.warnings)
 
 
-def _print_code(tuning: Tuning, console: Console) -> None:
+def _code(tuning: Tuning) -> Iterator[Block]:
     if tuning.training_arguments:
-        _title(console, "For transformers' Trainer")
         lines = [f"    {key}={value!r}," for key, value in tuning.training_arguments.items()]
-        console.print(plain("\n".join(["TrainingArguments(", *lines, ")"])))
+        code = "\n".join(["TrainingArguments(", *lines, ")"])
+        yield Code(code, "python", title="For transformers' Trainer", leading=True)
         if tuning.not_in_trainer:
-            print_trimmed(console, plain(f"It has no argument for {', '.join(tuning.not_in_trainer)}."))
+            yield Paragraph(f"It has no argument for {', '.join(tuning.not_in_trainer)}.", gap=False)
     if tuning.script:
-        console.print()
-        console.print(plain(f"The training loop is in {tuning.script}."), soft_wrap=True)
+        yield Paragraph(f"The training loop is in {tuning.script}.", unbroken=True)
 
 
 def _conclusion(results: Results, labels: Labels) -> str:

@@ -1,4 +1,4 @@
-"""The steps of a watched script in a terminal."""
+"""The steps of a watched script."""
 
 from collections.abc import Iterator
 
@@ -9,35 +9,32 @@ from stepbench.core.results import Results, Row, Timing
 from stepbench.core.watch_protocol import STEP_PHASES
 from stepbench.core.watched import Watch
 from stepbench.report import watch_words as words
-from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
-from stepbench.report.watch_ranks import print_ranks
+from stepbench.report.document import Column, Document, Notes, Table
+from stepbench.report.labels import Labels, machine
+from stepbench.report.printing import print_document
+from stepbench.report.watch_ranks import ranks_document
 
 
 def print_watch(results: Results, console: Console) -> None:
+    print_document(watch_document(results), console)
+
+
+def watch_document(results: Results) -> Document:
     if any("rank" in row.observed for row in results.rows):
-        print_ranks(results, console)
-        return
-    for row in results.rows:
-        if row.watch:
-            _print_row(row, row.watch, results, console)
-
-
-def _print_row(row: Row, watch: Watch, results: Results, console: Console) -> None:
-    print_trimmed(console, plain(words.title(row), "bold"))
-    if machine := words.machine(results):
-        print_trimmed(console, plain(machine))
+        return ranks_document(results)
+    (row,), heading = results.rows, [machine(results)]
     warnings = [("warning", text) for text in row.warnings]
-    if row.status != "ok":
+    if row.status == "ok" and (watch := row.watch):
+        blocks = [
+            Table(_columns(row, watch), [[*STEP_PHASES, "step"]], topic="Phases", leading=True),
+            Notes([*_notes(row, watch), *warnings], topic="Notes"),
+        ]
+        conclusion = " ".join(_conclusion(row, watch))
+    else:
         times = ", ".join(map(figure, (row.warmup_ms or [])[:10]))
-        print_notes(console, [("warm-up", f"{times} ms")] * bool(times) + warnings)
-        console.print()
-        print_trimmed(console, plain(f"Nothing was measured: {row.reason}", "bold"))
-        return
-    console.print()
-    print_table(console, _columns(row, watch), [[*STEP_PHASES, "step"]])
-    print_notes(console, [*_notes(row, watch), *warnings])
-    console.print()
-    print_trimmed(console, plain(" ".join(_conclusion(row, watch)), "bold"))
+        blocks = [Notes([("warm-up", f"{times} ms")] * bool(times) + warnings, topic="Notes")]
+        conclusion = f"Nothing was measured: {row.reason}"
+    return Document([row], Labels([row]), heading, blocks, conclusion, title=words.title(row))
 
 
 def _columns(row: Row, watch: Watch) -> list[Column[str]]:

@@ -1,18 +1,17 @@
-"""The ranks of a watched script in a terminal."""
+"""The ranks of a watched script."""
 
 import re
 import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from rich.console import Console
-
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import Results, Row
 from stepbench.core.watch_protocol import STEP_PHASES
 from stepbench.core.watched import Growth, Watch
 from stepbench.report import watch_words as words
-from stepbench.report.tables import Column, plain, print_notes, print_table, print_trimmed
+from stepbench.report.document import Block, Column, Document, Notes, Table
+from stepbench.report.labels import Labels, machine
 from stepbench.study.watch_stragglers import FEWEST_STEPS, comparable
 
 _MOST_LINES = 16
@@ -20,7 +19,7 @@ _WORSE = ("steady", "unclear", "growing")
 _LOST_PEER = re.compile(r"gloo|NCCL|Dist\w*Error")  # what a collective raises when another rank has died
 
 
-def print_ranks(results: Results, console: Console) -> None:
+def ranks_document(results: Results) -> Document:
     rows = results.rows
     measured = [row for row in rows if row.status == "ok"]
     world_size = rows[0].variant["world_size"]
@@ -28,23 +27,23 @@ def print_ranks(results: Results, console: Console) -> None:
     count = f"{world_size} rank{'s' * (world_size > 1)}{parallel}"
     if len(rows) < world_size:
         count = f"rank {_rank(rows[0])} of {count}"
-    print_trimmed(console, plain(words.title(rows[0]), "bold"))
-    print_trimmed(console, plain(", ".join(filter(None, [count, words.machine(results)]))))
+    heading = [", ".join(filter(None, [count, machine(results)]))]
+
+    def document(blocks: Sequence[Block], sentences: Iterable[str]) -> Document:
+        conclusion = " ".join([*_failures(rows), *sentences])
+        return Document(rows, Labels(rows), heading, blocks, conclusion, title=words.title(rows[0]))
+
     if not measured:
-        print_notes(console, list(_warnings(rows)))
-        console.print()
-        print_trimmed(console, plain(" ".join([*_failures(rows), "Nothing was measured."]), "bold"))
-        return
+        return document([Notes(list(_warnings(rows)), topic="Notes")], ["Nothing was measured."])
     slowest = max(measured, key=lambda row: _watch(row).mean_step_ms or 0)
     stragglers = sorted(measured, key=_late_ms, reverse=True)[: sum(_late_ms(row) > 0 for row in measured)]
     shown = _shown(measured, [slowest, max(measured, key=_peak), *stragglers])
-    console.print()
-    print_table(console, _columns(measured), [shown])
     focus = stragglers[0] if stragglers else slowest
-    print_notes(console, [*_notes(measured, shown, focus), *_warnings(rows)])
-    console.print()
-    sentences = [*_failures(rows), *_conclusion(measured, slowest, stragglers)]
-    print_trimmed(console, plain(" ".join(sentences), "bold"))
+    blocks = [
+        Table(_columns(measured), [shown], topic="Ranks", leading=True),
+        Notes([*_notes(measured, shown, focus), *_warnings(rows)]),
+    ]
+    return document(blocks, _conclusion(measured, slowest, stragglers))
 
 
 def _rank(row: Row) -> int:

@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from stepbench.core.numbers import figure, size
-from stepbench.core.results import Results, Row
+from stepbench.core.results import Row
 from stepbench.core.watched import Growth, Watch
 from stepbench.report.labels import duration
 from stepbench.study.growth import FEWEST_STEPS
@@ -22,11 +22,6 @@ ACTIVITY = {
 
 def title(row: Row) -> str:
     return f"stepbench watch: {shlex.join([row.model, *row.variant['set']['arguments']])}"
-
-
-def machine(results: Results) -> str:
-    device = results.environment.get("device_name")
-    return f"{device}, torch {results.environment.get('torch')}" if device else ""
 
 
 def phase_notes(watch: Watch) -> Iterator[tuple[str, str]]:

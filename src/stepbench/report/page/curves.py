@@ -1,0 +1,127 @@
+"""Time, throughput and memory over the batch, the length and the other axes of the shape."""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
+from stepbench.axes import group_key
+from stepbench.core.numbers import figure, size
+from stepbench.core.results import Row
+from stepbench.report.labels import Labels, count
+from stepbench.report.page import scales
+from stepbench.report.page.bar_figures import interval_of
+from stepbench.report.page.charts import Figure, Key, Line, Plot, Point, Rule, Span, left_out
+from stepbench.report.page.tradeoff import FAILED
+
+_AXES = {
+    "batch": "batch",
+    "seq": "sequence length",
+    "image_size": "image size",
+    "audio_seconds": "audio seconds",
+}
+_MOST_SWEEPS, _MOST_LINES = 6, 10
+
+
+class _Quantity(NamedTuple):
+    title: str
+    of: Callable[[Row], float | None]
+    text: Callable[[float], str]
+    tick: scales.Text
+    interval: Callable[[Row], Span | None] = lambda row: None
+    grows: bool = True  # with the shape, so that a logarithmic axis keeps a straight line straight
+    limit: int | None = None
+
+
+def _size(value: float) -> str:
+    return size(round(value))
+
+
+def _quantities(rows: Sequence[Row], capacity: int | None) -> list[_Quantity]:
+    peak = _Quantity("peak memory", lambda row: row.memory.peak_bytes, _size, scales.memory)
+    if rows[0].source == "estimated":
+        process = peak._replace(of=lambda row: row.memory.process_bytes, limit=capacity)
+        return [peak._replace(title="estimated peak"), process._replace(title="estimated process")]
+    unit = "tokens" if all(row.tokens_per_s for row in rows) else "samples"
+    return [
+        _Quantity(
+            "ms a step",
+            lambda row: row.step_ms.median if row.step_ms else None,
+            figure,
+            scales.number,
+            lambda row: interval_of(row.step_ms),
+        ),
+        _Quantity(f"{unit}/s", lambda row: getattr(row, f"{unit}_per_s"), count, scales.number, grows=False),
+        peak,
+    ]
+
+
+def curve_figures(rows: Sequence[Row], labels: Labels, capacity: int | None) -> Iterator[Figure]:
+    rows = [row for row in rows if row.status == "ok"]
+    for axis, words in _AXES.items():
+        if not (sweeps := _sweeps(rows, axis)):
+            continue
+        shown = sweeps[:_MOST_SWEEPS]
+        names = list(dict.fromkeys(labels.variant(row) for sweep in shown for row in sweep))
+        paints = {name: f"c{place}" for place, name in enumerate(names[:_MOST_LINES])}
+        quantities = _quantities(rows, capacity)
+        plots = [
+            plot
+            for sweep in shown
+            for quantity in quantities
+            if (plot := _plot(sweep, axis, quantity, labels, paints))
+        ]
+        legend = [Key(name, paint) for name, paint in paints.items() if name]
+        legend += [FAILED] * any(point.failed for plot in plots for point in plot.points)
+        estimated = rows[0].source == "estimated"
+        caption = f"Each point is a row{'' if estimated else ' that ran'}, and lines only join them."
+        caption += left_out(_MOST_SWEEPS, len(sweeps), "sweeps") + left_out(
+            _MOST_LINES, len(names), "variants"
+        )
+        yield Figure(
+            f"Over {words}", caption, legend, plots=plots, across=len(quantities), estimated=estimated
+        )
+
+
+def _sweeps(rows: Sequence[Row], axis: str) -> list[list[Row]]:
+    """Rows of one model whose shapes differ in this axis alone, from the smallest on."""
+    found: dict[tuple[object, ...], list[Row]] = {}
+    for row in rows:
+        if row.variant.get(axis):
+            found.setdefault(group_key(row.model, row.variant | {axis: None}), []).append(row)
+    sweeps = (sorted(sweep, key=lambda row: row.variant[axis]) for sweep in found.values())
+    return [sweep for sweep in sweeps if sweep[0].variant[axis] != sweep[-1].variant[axis]]
+
+
+def _plot(
+    sweep: Sequence[Row], axis: str, quantity: _Quantity, labels: Labels, paints: dict[str, str]
+) -> Plot | None:
+    points = [
+        Point(
+            row.variant[axis],
+            value,
+            f"{labels.number(row.id)} {labels.whole(row)}: {quantity.text(value)}",
+            paint,
+            interval=quantity.interval(row),
+            failed=row.failed_check,
+        )
+        for row in sweep
+        if (value := quantity.of(row)) and (paint := paints.get(labels.variant(row)))
+    ]
+    if not points:
+        return None
+    x, values = scales.through({row.variant[axis] for row in sweep}), [point.y for point in points]
+    rules = []
+    if quantity.limit and quantity.limit < 3 * max(values):
+        rules = [Rule(quantity.limit, f"the GPU's {size(quantity.limit)}")]
+        values.append(quantity.limit)
+    if x.log and quantity.grows:
+        y = scales.logarithmic(values, quantity.tick)
+    else:
+        y = scales.from_zero(
+            values, quantity.tick, [point.interval.high for point in points if point.interval]
+        )
+    lines = [
+        Line([(point.x, point.y) for point in points if point.paint == paint and not point.failed], paint)
+        for paint in paints.values()
+    ]
+    title = labels.group(sweep[0], without=axis)
+    return Plot(title, _AXES[axis], quantity.title, x, y, points, lines, rules)
