@@ -40,7 +40,7 @@ def comparison_document(results: Results) -> Document:
         Table(main, groups(rows), labels.group, topic="Results", leading=True),
         Table([number, *details], [measured], topic="Details"),
         rank_table(measured, number),
-        Notes(notes(rows, labels), topic="Notes"),
+        Notes(notes(rows, labels), topic="Notes", leading=True),
     ]
     if results.geometric_means:
         blocks.append(_means(results, labels))
@@ -87,9 +87,9 @@ def _saved(row: Row) -> str:
 def _details(rows: Sequence[Row]) -> list[Column[Row]]:
     unit = "tokens" if all(row.tokens_per_s for row in rows) else "samples"
     return [
-        Column("forward ms", _phase("forward"), "left"),
-        Column("backward ms", _phase("backward"), "left"),
-        Column("optim ms", _phase("optimizer"), "left"),
+        Column("forward ms", _phase("forward"), "left", numeric=True),
+        Column("backward ms", _phase("backward"), "left", numeric=True),
+        Column("optim ms", _phase("optimizer"), "left", numeric=True),
         Column(f"{unit}/s", lambda row: count(rate) if (rate := getattr(row, f"{unit}_per_s")) else ""),
         Column("MFU", lambda row: f"{row.mfu:.0%}" if row.mfu else ""),
         Column("saved", _saved),

@@ -22,6 +22,7 @@ class Column(NamedTuple, Generic[T]):
     cell: Callable[[T], str]
     justify: Literal["left", "right"] = "right"
     bar: Callable[[T], float] | None = None  # a share from 0 to 1, which a page draws beside the text
+    numeric: bool = False  # it holds figures, though it is aligned left
     in_full: Callable[[T], str] | None = None  # where the cell is shortened
 
 
@@ -66,6 +67,7 @@ class Table(Block):
     columns: Sequence[Column[Any]]
     sections: Sequence[Sequence[Any]]
     section_title: Callable[[Any], str] | None = None
+    sortable: bool = True
     brief: int | None = None  # the lines of a section that the terminal and Markdown show
 
     def briefly(self) -> list[Sequence[Any]]:

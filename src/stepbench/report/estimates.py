@@ -45,7 +45,7 @@ def estimate_document(results: Results) -> Document:
     blocks += [
         at_peak_table(number, estimated, lambda row: row.memory.at_peak),
         Notes(notes(estimated, labels, _modules), title="Modules that hold the most"),
-        Notes(notes(rows, labels, _row_notes), topic="Notes"),
+        Notes(notes(rows, labels, _row_notes), topic="Notes", leading=True),
     ]
     heading = [_heading(results), labels.shared(rows)]
     if not estimated:

@@ -47,7 +47,7 @@ def graph_document(results: Results) -> Document:
     for row, graph in traced:
         title = f"{labels.number(row.id)}  {labels.whole(row)}"
         blocks += [Notes(list(_overview(graph)), "left", title=title), _activations(graph)]
-    blocks.append(Notes(notes(rows, labels, _row_notes), topic="Notes"))
+    blocks.append(Notes(notes(rows, labels, _row_notes), topic="Notes", leading=True))
     if traced and not traced[0][1].code_file:
         blocks.append(
             Paragraph("--out FILE.json saves every node, tensor and the timeline, and the graph as code.")

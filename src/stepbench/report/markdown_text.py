@@ -9,7 +9,8 @@ from stepbench.report.labels import printable
 _LIVE = re.compile(
     r"((?:@[\w./:-]*\w|#\d+|\bGH-\d+|(?:\b\w{1,16}://|\bwww\.)[\w./:%?=&#@~+-]*|(?<![^\W_]):[\w+-]+:)+)", re.I
 )
-_MARKUP = re.compile(r"[\\`*\[\]<>|~&$#]|(?<![^\W_])_|_(?![^\W_])")
+_MARKUP = re.compile(r"[\\`*\[\]>|~$#]|(?<![^\W_])_|_(?![^\W_])")
+_ENTITIES = str.maketrans({"<": "&lt;", "&": "&amp;"})  # not every renderer takes a backslash for these
 _LIST_MARK = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)](?= |$))")
 
 
@@ -20,7 +21,10 @@ def escape(text: str) -> str:
 
 def _line(text: str) -> str:
     parts = _LIVE.split(text)
-    marked = (f"`{part}`" if place % 2 else _MARKUP.sub(r"\\\g<0>", part) for place, part in enumerate(parts))
+    marked = (
+        f"`{part}`" if place % 2 else _MARKUP.sub(r"\\\g<0>", part).translate(_ENTITIES)
+        for place, part in enumerate(parts)
+    )
     return _LIST_MARK.sub(r"\1\\\2", "".join(marked))
 
 

@@ -27,7 +27,7 @@ def numbered(texts: Iterable[tuple[str, str]], labels: Labels) -> list[tuple[str
     for row_id, text in texts:
         numbers.setdefault(text, []).append(labels.number(row_id))
     return [
-        ("all" if len(found) == len(labels) > 2 else _ranges(found), text) for text, found in numbers.items()
+        ("all" if len(found) == len(labels) > 2 else ranges(found), text) for text, found in numbers.items()
     ]
 
 
@@ -87,7 +87,7 @@ def left_out(row: Row) -> Iterator[str]:
         yield f"without {', '.join(names)}: {reason}."
 
 
-def _ranges(numbers: Sequence[int]) -> str:
+def ranges(numbers: Sequence[int]) -> str:
     runs: list[list[int]] = []
     for number in numbers:
         if runs and number == runs[-1][-1] + 1:

@@ -2,19 +2,20 @@
 
 import json
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from stepbench.core.numbers import size
 from stepbench.core.results import Results, Row
-from stepbench.report.document import Block, Column, Document, Notes, Table, number_column
-from stepbench.report.notes import failure
+from stepbench.report.document import Block, Column, Document, Notes, Table
+from stepbench.report.labels import Labels
+from stepbench.report.notes import failure, ranges
 from stepbench.report.tuning import set_up_names
 from stepbench.report.views import document_of
 
 NO_COMMAND = "The file does not record the command that made it."
-_MOST_MODELS_NAMED = 3
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -38,12 +39,17 @@ class Report:
 
 def report_of(results: Results, file: str = "") -> Report:
     document = document_of(results)
+    labels = document.labels
     # Watch's conclusion and notes tell of its failures, rank by rank.
-    failed = [row for row in document.rows if failure(row, document.labels) and results.command != "watch"]
+    failed = [row for row in document.rows if failure(row, labels) and results.command != "watch"]
     if results.tuning:  # a trial that an estimate ruled out did not fail
         failed = [row for row in failed if row.source == "measured"]
-    told = {failure(row, document.labels) for row in failed}
-    chapters = replace(document, blocks=[_without(block, told) for block in document.blocks]).chapters()
+    by_reason: dict[str, list[Row]] = {}
+    for row in failed:
+        by_reason.setdefault(failure(row, labels), []).append(row)
+    name = set_up_names(results) if results.tuning and results.rows else labels.whole
+    blocks = [_with_names(_without(block, by_reason), name) for block in document.blocks]
+    chapters = replace(document, blocks=blocks).chapters()
     return Report(
         file,
         results,
@@ -51,7 +57,7 @@ def report_of(results: Results, file: str = "") -> Report:
         document.title or _title(results),
         list(_caveats(results)),
         [chapter for chapter in chapters if chapter[0].leading],
-        _failures(failed, results, document) if failed else None,
+        _failures(by_reason, labels, name) if failed else None,
         [chapter for chapter in chapters if not chapter[0].leading],
         shlex.join(results.command_line) if results.command_line else None,
         list(_facts(results.environment)),
@@ -61,7 +67,7 @@ def report_of(results: Results, file: str = "") -> Report:
 
 def _title(results: Results) -> str:
     models = list(dict.fromkeys(row.model for row in results.rows))
-    named = ", ".join(models) if len(models) <= _MOST_MODELS_NAMED else f"{len(models):,} models"
+    named = ", ".join(models) if len(models) <= _MOST_NAMED else f"{len(models):,} models"
     return f"stepbench {results.command}: {named}".removesuffix(": ")
 
 
@@ -77,33 +83,52 @@ def _caveats(results: Results) -> Iterator[str]:
         yield f"{which} come from one process, so they leave out how much another run would differ."
 
 
-def _without(block: Block, texts: set[str]) -> Block:
+def _without(block: Block, texts: Container[str]) -> Block:
     if isinstance(block, Notes):
         return replace(block, entries=[entry for entry in block.entries if entry[1] not in texts])
     return block
 
 
-def _failures(rows: Sequence[Row], results: Results, document: Document) -> Table:
-    labels = document.labels
-    columns: list[Column[Row]] = [
-        number_column(labels),
-        Column("row", set_up_names(results) if results.tuning else labels.whole, "left"),
-        Column("reason", lambda row: failure(row, labels), "left"),
+def _with_names(block: Block, name: Callable[[Row], str]) -> Block:
+    """Where the terminal has room for a row's number alone."""
+    if not isinstance(block, Table) or not isinstance(block.sections[0][0], Row):
+        return block
+    number, *rest = block.columns
+    if number.header != "#" or rest[0].header in ("variant", "set-up"):
+        return block
+    return replace(block, columns=[number, Column("row", name, "left"), *rest])
+
+
+def _failures(by_reason: Mapping[str, Sequence[Row]], labels: Labels, name: Callable[[Row], str]) -> Table:
+    def names(reason: str) -> str:
+        rows = by_reason[reason]
+        if len(rows) <= _MOST_NAMED:
+            return "\n".join(map(name, rows))
+        variants = set(map(labels.variant, rows))
+        return f"{len(rows):,} rows" + (
+            f", all {one}" if len(variants) == 1 and (one := variants.pop()) else ""
+        )
+
+    columns: list[Column[str]] = [
+        Column("#", lambda reason: ranges([labels.number(row.id) for row in by_reason[reason]]), "left"),
+        Column("row", names, "left"),
+        Column("reason", str, "left"),
     ]
-    return Table(columns, [rows], title="Failed rows")
+    return Table(columns, [list(by_reason)], title="Failed rows", sortable=False)
 
 
 def _facts(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
     for key, value in values.items():
-        if value is None or value == {}:
-            continue
+        words = key.replace("_", " ")
         if isinstance(value, int) and key.endswith(("_bytes", "_memory")):
-            yield key.removesuffix("_bytes"), size(value)
-        elif isinstance(value, dict):
-            yield key, "\n".join(f"{name}: {_text(item)}" for name, item in value.items())
-        else:
-            yield key, _text(value)
+            yield words.replace(" bytes", " size"), size(value)
+        elif isinstance(value, dict) and value:
+            yield words, "\n".join(f"{name}: {_text(item)}" for name, item in value.items())
+        elif value not in (None, {}):
+            yield words, _text(value)
 
 
 def _text(value: Any) -> str:
+    if isinstance(value, float):
+        return f"{value:g}"
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

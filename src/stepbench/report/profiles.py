@@ -29,7 +29,7 @@ def profile_document(results: Results) -> Document:
         Notes(list(_overview(row, profile)), title=labels.group(row), leading=True),
         rank_table([row], Column("", lambda row: "")),
         *_tables(profile),
-        Notes(remarks, topic="Notes"),
+        Notes(remarks, topic="Notes", leading=True),
         *_diagnoses(profile),
     ]
     rules = ", ".join(found.rule for found in profile.diagnoses)

@@ -27,7 +27,7 @@ def rank_table(rows: Sequence[Row], number: Column[Row]) -> Table:
         Column("work ms", lambda line: figure(ms.median) if (ms := line[1].work_ms) else ""),
         Column("peak", lambda line: size(line[1].peak_bytes)),
     ]
-    return Table(columns, [lines], topic="Ranks")
+    return Table(columns, [lines], topic="Ranks", sortable=False)
 
 
 def _listed(row: Row) -> list[Rank]:

@@ -106,7 +106,12 @@ def _contributions(tuning: Tuning, baseline: Row) -> Table:
         Column("speedup", lambda one: f"{ratio(one.speedup)}×"),
         Column("saved", lambda one: "" if one.memory_saved is None else f"{round(one.memory_saved * 100)}%"),
     ]
-    return Table(columns, [tuning.contributions], title="What each change gave in the trials, in this order")
+    return Table(
+        columns,
+        [tuning.contributions],
+        title="What each change gave in the trials, in this order",
+        sortable=False,
+    )
 
 
 def _proof_columns(tuning: Tuning) -> list[Column[Row]]:

@@ -27,7 +27,7 @@ def watch_document(results: Results) -> Document:
     if row.status == "ok" and (watch := row.watch):
         blocks = [
             Table(_columns(row, watch), [[*STEP_PHASES, "step"]], topic="Phases", leading=True),
-            Notes([*_notes(row, watch), *warnings], topic="Notes"),
+            Notes([*_notes(row, watch), *warnings]),
         ]
         conclusion = " ".join(_conclusion(row, watch))
     else:

@@ -44,10 +44,9 @@ def phase_figure(rows: Sequence[Row], sections: Sequence[Section], labels: Label
         time_bars(title, [_phase_bar(row, name(row), labels, verdict(row, compared_with)) for row in own])
         for title, own, name in sections
     ]
-    caption = (
-        "Medians, which need not add up. The line under a bar is the whole step with its 95% interval, "
-        "and the lines within are the phases' intervals."
-    )
+    caption = "The line under a bar is the whole step's median and 95% interval."
+    if any(len(bar.parts) > 1 for chart in charts for bar in chart.bars):
+        caption += " The lines within are the phases' intervals. Their medians need not add up to the step's."
     if len(charts) > 1:
         caption += " Each group has its own scale."
     if any(len({row.samples_per_step for row in group}) > 1 for group in groups(rows)):
@@ -77,7 +76,7 @@ def _phase_bar(row: Row, name: str, labels: Labels, word: str) -> Bar:
         row.failed_check,
         step.median,
         interval_of(step),
-        [interval for interval in intervals if interval],
+        [interval for interval in intervals if interval and len(parts) > 1],
     )
 
 

@@ -1,7 +1,7 @@
 """The two kinds of chart, in the values that they show. templates/charts.html draws them."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from stepbench.report.page.scales import Scale
@@ -62,6 +62,7 @@ class Point:
     label: str = ""
     interval: Span | None = None  # along y
     failed: bool = False
+    side: str = ""  # of its label, where that is fixed
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,7 @@ class Plot:
     lines: Sequence[Line] = ()
     rules: Sequence[Rule] = ()
     bands: Sequence[Span] = ()
+    key: Sequence[tuple[str, str]] = ()  # what the points' labels stand for
 
     def path(self, line: Line) -> str:
         return " ".join(f"{self.x.at(x)},{100 - self.y.at(y):.2f}" for x, y in line.corners)
@@ -100,7 +102,7 @@ class Plot:
             )
             at_x, at_y, side = next(free, (x, y, ""))
             taken.append((at_x, at_y))
-            sides.append(side)
+            sides.append(point.side or side)
         return sides
 
 
@@ -112,7 +114,8 @@ class Figure:
     bars: Sequence[Bars] = ()
     plots: Sequence[Plot] = ()
     across: int = 2  # plots side by side
-    estimated: bool = field(default=False, kw_only=True)
+    titles_span: bool = False  # plots with the same title share it
+    estimated: bool = False
 
 
 def stacked(parts: Sequence[tuple[float, str, str]]) -> list[Span]:

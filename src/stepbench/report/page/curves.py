@@ -6,6 +6,7 @@ from typing import NamedTuple
 from stepbench.axes import group_key
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import Row
+from stepbench.core.summary import has_periodic_cost
 from stepbench.report.labels import Labels, count
 from stepbench.report.page import scales
 from stepbench.report.page.bar_figures import interval_of
@@ -49,9 +50,24 @@ def _quantities(rows: Sequence[Row], capacity: int | None) -> list[_Quantity]:
             scales.number,
             lambda row: interval_of(row.step_ms),
         ),
-        _Quantity(f"{unit}/s", lambda row: getattr(row, f"{unit}_per_s"), count, scales.number, grows=False),
+        _Quantity(
+            f"{unit}/s",
+            lambda row: getattr(row, f"{unit}_per_s"),
+            count,
+            scales.number,
+            lambda row: _of_rate(row, getattr(row, f"{unit}_per_s")),
+            grows=False,
+        ),
         peak,
     ]
+
+
+def _of_rate(row: Row, rate: float) -> Span | None:
+    """The step's interval carries over, unless the rate goes by the mean step."""
+    step = row.step_ms
+    if not (step and step.low and step.high) or has_periodic_cost(row):
+        return None
+    return Span(rate * step.median / step.high, rate * step.median / step.low)
 
 
 def curve_figures(rows: Sequence[Row], labels: Labels, capacity: int | None) -> Iterator[Figure]:
@@ -72,12 +88,20 @@ def curve_figures(rows: Sequence[Row], labels: Labels, capacity: int | None) -> 
         legend = [Key(name, paint) for name, paint in paints.items() if name]
         legend += [FAILED] * any(point.failed for plot in plots for point in plot.points)
         estimated = rows[0].source == "estimated"
-        caption = f"Each point is a row{'' if estimated else ' that ran'}, and lines only join them."
+        caption = (
+            "Each point is a row." if estimated else "Each point is a row that ran, with its 95% interval."
+        )
         caption += left_out(_MOST_SWEEPS, len(sweeps), "sweeps") + left_out(
             _MOST_LINES, len(names), "variants"
         )
         yield Figure(
-            f"Over {words}", caption, legend, plots=plots, across=len(quantities), estimated=estimated
+            f"Over {words}",
+            caption,
+            legend,
+            plots=plots,
+            across=len(quantities),
+            titles_span=True,
+            estimated=estimated,
         )
 
 

@@ -1,5 +1,6 @@
 """One page that needs no network, and a table for a notebook."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -28,6 +29,7 @@ _TEMPLATES = Environment(
     lstrip_blocks=True,
 )
 _TEMPLATES.globals.update(tones=TONES, version=__version__, no_command=NO_COMMAND)
+_TEMPLATES.filters["sentences"] = lambda text: re.split(r"(?<=\.) (?=[A-Z])", text, maxsplit=1)
 _TEMPLATES.filters["kind"] = lambda block: type(block).__name__
 _TEMPLATES.tests["sparkline"] = lambda text: isinstance(text, Sparkline)
 _TEMPLATES.tests["failed"] = lambda item: isinstance(item, Row) and (item.status != "ok" or item.failed_check)

@@ -41,7 +41,9 @@ def _timeline(title: str, graph: Graph, top: int) -> Plot:
     bands = stacked([(len(list(nodes)), phase, phase) for phase, nodes in runs])
     node = graph.nodes[graph.peak_at]
     where = ", ".join(filter(None, [node.name, node.module]))
-    peak = Point(graph.peak_at + 0.5, graph.peak_bytes, where, "ink", f"peak {size(graph.peak_bytes)}")
+    peak = Point(
+        graph.peak_at + 0.5, graph.peak_bytes, where, "ink", f"peak {size(graph.peak_bytes)}", side="above"
+    )
     budget = graph.budget_bytes
     rules = [Rule(budget, f"budget {size(budget)}")] if budget and budget <= top else []
     y = scales.from_zero([1.1 * top], scales.memory)

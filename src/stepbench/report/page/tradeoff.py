@@ -10,7 +10,7 @@ from stepbench.report.page import scales
 from stepbench.report.page.bar_figures import interval_of
 from stepbench.report.page.charts import Figure, Key, Line, Plot, Point, Span, left_out
 
-_MOST_PLOTS = 12
+_MOST_PLOTS, _MOST_KEYED = 12, 12
 _TITLE = "Time against memory"
 _HOW_TO_READ = (
     "Lower and further left is better. Points carry their row's number, and axes need not start at 0."
@@ -34,11 +34,12 @@ def tradeoff_figure(rows: Sequence[Row], labels: Labels) -> Figure:
             group,
             labels,
             labels.variant,
-            lambda row: paints.get(verdict(row, compared_with), "other"),
+            lambda row: paints.get(verdict(row, compared_with), "c0"),
         )
         for group in compared[:_MOST_PLOTS]
     ]
-    caption = f"{_HOW_TO_READ} Lines are 95% intervals.{left_out(_MOST_PLOTS, len(compared), 'groups')}"
+    caption = f"{_HOW_TO_READ} Lines are 95% intervals, cut at the frame."
+    caption += left_out(_MOST_PLOTS, len(compared), "groups")
     return Figure(_TITLE, caption, _used(_OF_VERDICT, plots), plots=plots)
 
 
@@ -93,7 +94,9 @@ def _plot(
     x = scales.around([point.x for point in placed], scales.memory)
     y = scales.around([point.y for point in placed], scales.number, ends)
     corners = [(points[key].x, points[key].y) for key in frontier or () if key in points]
-    return Plot(title, "peak memory", unit, x, y, placed, [Line(corners, "other")] * (len(corners) > 1))
+    lines = [Line(corners, "other")] * (len(corners) > 1)
+    key = [(points[row.id].label, name(row)) for row in rows if len(rows) <= _MOST_KEYED]
+    return Plot(title, "peak memory", unit, x, y, placed, lines, key=key)
 
 
 def _used(keys: Sequence[Key], plots: Sequence[Plot]) -> list[Key]:

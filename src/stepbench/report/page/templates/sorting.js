@@ -14,8 +14,7 @@ function sorted(lines, place, direction) {
     const text = cell.textContent.trim();
     const figure = sortKey(text);
     // Empty cells go last either way, and so do the figures of a failed row, which must not lead.
-    const voided = line.classList.contains("failed") && cell.matches(".right") && place > line.querySelector("td:not(.group)").cellIndex;
-    return { line, text, figure, last: !text ? 2 : Number(voided) };
+    return { line, text, figure, last: !text ? 2 : Number(cell.classList.contains("void")) };
   });
   const numeric = entries.some((entry) => !isNaN(entry.figure));
   if (numeric) entries.forEach((entry) => { if (isNaN(entry.figure)) entry.last ||= 1; });
@@ -28,6 +27,7 @@ for (const table of document.querySelectorAll("table.sortable")) {
   const original = [...body.rows];
   const headers = [...table.tHead.rows[0].cells];
   headers.forEach((header, place) => {
+    if (header.tagName !== "TH") return;
     const button = document.createElement("button");
     button.append(...header.childNodes);
     header.append(button);
