@@ -6,6 +6,7 @@ the kernels.
 """
 
 import contextlib
+import dataclasses
 from unittest import mock
 
 import torch
@@ -33,7 +34,25 @@ def patch_tensor(tensor, scope, patch=interpreter._patch_lang_tensor):
     scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
 
 
-interpreter._patch_lang_tensor = patch_tensor
+def patch_language(function, patch=interpreter._patch_lang):
+    """Once a launch for each file. The interpreter does it at every call, for a third of its time."""
+    if function.__module__ in patched_files:
+        return None
+    patched_files.add(function.__module__)
+    return patch(function)
+
+
+def run_grid(*args, run=interpreter.GridExecutor.__call__, **kwargs):
+    patched_files.clear()
+    return run(*args, **kwargs)
+
+
+patched_files = set()
+interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_language
+interpreter.GridExecutor.__call__ = run_grid
+# It works out whether each sum overflows, and then looks only in debug mode.
+builder = interpreter.interpreter_builder
+builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)
 
 
 def tensors(tree):

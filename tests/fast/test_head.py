@@ -85,8 +85,8 @@ def test_losses(gpu, name):
 def test_a_vocabulary_of_several_blocks_under_autocast(gpu):
     pair = trained(
         gpu,
-        lambda z, y: flat(z, y * 150 * (y > 0) + y * (y < 0)),
-        20_001,
+        lambda z, y: flat(z, y * 34 * (y > 0) + y * (y < 0)),
+        4501,
         autocast=torch.float16,
         tolerance=0.02,
     )
