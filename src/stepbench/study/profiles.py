@@ -8,11 +8,12 @@ from typing import Any
 from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts, ProfileJob
 from stepbench.core.results import Row
-from stepbench.core.settings import Settings, flag
+from stepbench.core.settings import flag
 from stepbench.study.base import OneJobStudy
 from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher
 from stepbench.study.out_file import OutFile
+from stepbench.study.rerun import unusual_words
 
 _FILES = ("trace", "memory_snapshot")
 _FOR_RUN_TOO = ("device", "seed", "weights", "trust_remote_code")
@@ -45,7 +46,7 @@ class ProfileStudy(OneJobStudy):
                 model=entry.model,
                 variant=entry.variant,
                 given=[*self._request.axes, *["batch"] * bool(entry.model.batch)],
-                flags=self._flags(),
+                flags=unusual_words(self._settings, _FOR_RUN_TOO),
             )
             outcome = launcher.run(job, self._settings.timeout)
             if outcome.bad_input:
@@ -55,10 +56,3 @@ class ProfileStudy(OneJobStudy):
             saved = {name: file.take(drafts[name]) for name, file in self._files.items()}
         outcome.row.trace, outcome.row.profile.memory_snapshot = map(saved.get, _FILES)
         return outcome.row
-
-    def _flags(self) -> list[str]:
-        words: list[str] = []
-        for name in _FOR_RUN_TOO:
-            if (value := getattr(self._settings, name)) != getattr(Settings(), name):
-                words += [flag(name)] if value is True else [flag(name), str(value)]
-        return words

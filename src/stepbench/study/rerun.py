@@ -1,7 +1,7 @@
 """What the results keep of a request, so that it can be made again."""
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stepbench.axes import AXES
@@ -27,17 +27,14 @@ def command_line(request: Request) -> list[str]:
     axes = {name: _to_compare(name, values) for name, values in request.axes.items()}
     if request.auto_batch:
         axes["batch"] = "auto"
-    usual = Settings()
-    settings = {
-        name: value for name, value in saved_settings(request).items() if value != getattr(usual, name)
-    }
-    return [
-        "stepbench",
-        request.command,
-        *request.named,
-        *axis_words(axes),
-        *setting_words(settings),
-    ]
+    settings = unusual_words(request.settings, saved_settings(request))
+    return ["stepbench", request.command, *request.named, *axis_words(axes), *settings]
+
+
+def unusual_words(settings: Settings, names: Iterable[str]) -> list[str]:
+    """The flags for those that differ from their defaults."""
+    values = {name: getattr(settings, name) for name in names}
+    return setting_words({name: value for name, value in values.items() if value != getattr(Settings, name)})
 
 
 def setting_words(settings: Mapping[str, Any]) -> list[str]:

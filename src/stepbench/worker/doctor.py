@@ -20,6 +20,8 @@ _PACKAGES = {
     "peft": "--train lora needs it: pip install peft",
     "timm": "timm:NAME, resnet50 and vit-giant need it: pip install timm",
     "flash-attn": "--attention flash_attention_2 needs it: pip install flash-attn. sdpa:flash does not",
+    "pandas": "results.to_pandas() needs it: pip install pandas",
+    "wandb": "--wandb needs it: pip install wandb",
 }
 
 
