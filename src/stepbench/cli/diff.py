@@ -1,13 +1,14 @@
 """Fail if newer results are slower, larger or broken."""
 
 import argparse
+import gc
 import sys
 from pathlib import Path
 
 from stepbench.cli.quiet import import_numerics_without_threads
 from stepbench.core import parse
 from stepbench.core.errors import UsageError
-from stepbench.core.settings import SETTINGS, flag
+from stepbench.core.settings import flag
 
 _LIMITS = {
     "max_slowdown": "how much longer a step may take (default: 5%%)",
@@ -40,7 +41,7 @@ def _share(name: str, raw: str) -> float:
 
 
 def _markdown_path(raw: str, inputs: list[str]) -> Path:
-    path: Path = SETTINGS["out"].parse(raw)
+    path = parse.path(raw)
     if path.suffix.lower() != ".md":
         raise UsageError(f"--out {path}: diff writes Markdown, so name a .md file.")
     if path.resolve() in [Path(name).resolve() for name in inputs]:
@@ -49,11 +50,19 @@ def _markdown_path(raw: str, inputs: list[str]) -> Path:
 
 
 def execute(arguments: argparse.Namespace) -> int:
+    gc.disable()  # large files make millions of objects and no garbage, and collecting doubles the time
+    try:
+        return _compare(arguments)
+    finally:
+        gc.enable()
+
+
+def _compare(arguments: argparse.Namespace) -> int:
     import_numerics_without_threads()
     from rich.console import Console
 
     from stepbench.core.store import load
-    from stepbench.report.diffs import markdown, print_diff
+    from stepbench.report.diffs import DiffReport
     from stepbench.report.labels import printable
     from stepbench.study.gate.diff import Limits, diff
     from stepbench.study.out_file import OutFile
@@ -65,9 +74,10 @@ def execute(arguments: argparse.Namespace) -> int:
         path = _markdown_path(arguments.out, names)
         out = OutFile(path, False, lambda text: print(printable(text), file=sys.stderr))
     made = diff(load(arguments.old), load(arguments.new), limits)
+    report = DiffReport(made, names)
     try:
-        print_diff(made, names, Console(highlight=False))
+        report.print(Console(highlight=False))
     finally:
         if out:
-            out.put(markdown(made, names))
+            out.put(report.markdown())
     return 1 if made.regressed else 0

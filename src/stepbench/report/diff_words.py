@@ -17,10 +17,6 @@ _LONGEST_VALUE = 100
 _NOTABLY_CROWDED = 0.1
 
 
-def labels_of(diff: Diff) -> Labels:
-    return Labels(list({finding.pair.row.id: finding.pair.row for finding in diff.findings}.values()))
-
-
 def name(finding: Finding, labels: Labels) -> str:
     row = finding.pair.row
     rank = f"rank {row.observed['rank']}" if "rank" in row.observed else ""
@@ -50,10 +46,6 @@ def step_cell(finding: Finding) -> str:
 
 def _rows(finding: Finding) -> tuple[Row | None, Row | None]:
     return finding.pair.old, finding.pair.new
-
-
-def time_header(diff: Diff) -> str:
-    return "against baseline" if diff.host_differences else "change"
 
 
 def time_cell(finding: Finding) -> str:

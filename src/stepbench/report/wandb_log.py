@@ -13,6 +13,7 @@ from typing import Any
 
 from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.extras import import_extra
+from stepbench.core.redaction import without_secrets
 from stepbench.core.results import Results
 from stepbench.report.labels import printable
 from stepbench.report.records import records
@@ -48,7 +49,7 @@ def log_or_warn(results: Results, project: str) -> bool:
 
 
 def _tell(text: str) -> None:
-    print(f"stepbench: {printable(text)}", file=sys.stderr)
+    print(f"stepbench: {printable(without_secrets(text))}", file=sys.stderr)
 
 
 def _log(results: Results, project: str) -> str:
@@ -57,7 +58,7 @@ def _log(results: Results, project: str) -> str:
     # Files and no pipes, which the client's own background process would hold open.
     with tempfile.TemporaryDirectory(prefix="stepbench-") as folder:
         order, answer = Path(folder, "order.json"), Path(folder, "answer.json")
-        order.write_text(json.dumps(_order(results, project)))
+        order.write_text(json.dumps(_order(without_secrets(results), project)))
         try:
             status = subprocess.run(
                 [sys.executable, "-P", "-m", "stepbench.report.wandb_client", order, answer],

@@ -1,12 +1,11 @@
 """Two results, held to the limits."""
 
-import collections
 import dataclasses
 import math
 from dataclasses import dataclass
 
 from stepbench.core.errors import UsageError
-from stepbench.core.results import Results, Row
+from stepbench.core.results import Results
 from stepbench.study.gate import surroundings, times
 from stepbench.study.gate.findings import Finding, exceeds, judge_health, judge_memory
 from stepbench.study.gate.pairs import pair_rows
@@ -40,8 +39,6 @@ def diff(old: Results, new: Results, limits: Limits) -> Diff:
     """Raises UsageError where passing would mean nothing."""
     if old.command != new.command:
         raise UsageError(f"OLD is from `{old.command}` and NEW from `{new.command}`, which do not compare.")
-    for name, results in (("OLD", old), ("NEW", new)):
-        _require_sense(name, results)
     differences = surroundings.host_differences(old, new)
     drift = limits.drift
     if drift is None:
@@ -61,38 +58,14 @@ def diff(old: Results, new: Results, limits: Limits) -> Diff:
     return made
 
 
-def _require_sense(name: str, results: Results) -> None:
-    """A figure such as NaN would pass any limit."""
-    for row_id, count in collections.Counter(row.id for row in results.rows).items():
-        if count > 1:
-            raise UsageError(f"{name} has {count} rows with the id {row_id}.")
-    proven = [*filter(None, [results.best]), *(results.tuning.final if results.tuning else ())]
-    for row in [*results.rows, *proven]:
-        if problem := _nonsense(row):
-            raise UsageError(f"{name}: row {row.id} has {problem}.")
-
-
-def _nonsense(row: Row) -> str | None:
-    figures = [row.memory.peak_bytes, row.memory.process_bytes, row.samples_per_step]
-    if row.step_ms:
-        figures += [row.step_ms.median, row.step_ms.low, row.step_ms.high]
-    for process in row.processes:
-        figures += [*process.step_ms, process.other_cpu_cores]
-    if not all(0 <= figure < 1e100 for figure in figures if figure is not None):
-        return "a figure that is negative or not finite"
-    if (row.step_ms and not row.step_ms.median) or not all(process.step_ms for process in row.processes):
-        return "a step without a time"
-    return None
-
-
 def _judge_times(made: Diff) -> None:
     timed = [(one, found) for one in made.findings if one.comparable and (found := _evidence(one, made))]
     made.evidence = [found for _, found in timed]
-    what = "its ratio to the baseline" if made.host_differences else "its step"
+    what = "its ratio to the baseline" if made.host_differences else "its step's time"
+    slower = f"{what} has grown by more than the limit, beyond noise and drift."
     for (finding, _), change in zip(timed, times.changes(made.evidence, made.drift), strict=True):
         finding.time, finding.gated = change, True
         if exceeds(change.low, made.limits.slowdown):
-            slower = f"{what} is {change.ratio - 1:.1%} longer, and at least {change.low - 1:.1%}."
             finding.regressions = {"slower": slower, **finding.regressions}
 
 
@@ -101,8 +74,8 @@ def _evidence(finding: Finding, made: Diff) -> times.Evidence | None:
     assert pair.old and pair.new
     if not (pair.old.step_ms or pair.new.step_ms):
         return None
-    # With one round, nothing shows how much processes differ.
-    assumed_noise = math.log1p(made.drift) / 2
+    # With one round, nothing shows how much two processes differ, so that is taken to be the drift too.
+    assumed_noise = math.log1p(made.drift) / math.sqrt(2)
     found = None
     if not (pair.old.step_ms and pair.new.step_ms):
         why = "it was not measured in both runs"

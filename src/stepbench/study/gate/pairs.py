@@ -29,11 +29,11 @@ def pair_rows(old: Results, new: Results) -> list[Pair]:
     """In the old order, and then the rows that are new."""
     if old.tuning and new.tuning:
         return _of_searches(old, new)
-    baselines, old_ids = _in_both(old.rows, new.rows), {row.id for row in old.rows}
-    kept = {row.id: row for row in new.rows if row.id in old_ids}
-    added = {_question(row, new): row for row in new.rows if row.id not in old_ids}
+    baselines, before = _in_both(old.rows, new.rows), {row.id: row for row in old.rows}
+    kept = {row.id: row for row in new.rows if row.id in before}
+    added = {_question(row, new): row for row in new.rows if row.id not in before}
     pairs = []
-    for row in old.rows:
+    for row in before.values():
         if row.id in kept:
             pairs.append(Pair(row, kept[row.id], baselines.get(_baseline_id(row))))
         else:
