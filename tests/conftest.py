@@ -6,6 +6,7 @@ import subprocess
 import pytest
 from hypothesis import settings
 
+from stepbench.core.consistency import problems
 from stepbench.study.estimates import EstimateStudy
 from stepbench.study.launcher import Launcher
 from stepbench.study.progress import Listener
@@ -46,15 +47,19 @@ def launcher():
         yield shared
 
 
+def _fit_to_open(results):
+    assert list(problems(results)) == []
+    return results
+
+
 @pytest.fixture(scope="session")
 def run(launcher):
     """`stepbench.run` with real workers, but one server for all tests and as few steps as will do."""
 
     def run_grid(*models, listener=None, command="run", **options):
         options = {"device": "cpu", "rounds": 1, "warmup": 1, "steps": 2, **options}
-        return Study(
-            make_request(models, options, command), Listener() if listener is None else listener
-        ).run(launcher)
+        study = Study(make_request(models, options, command), Listener() if listener is None else listener)
+        return _fit_to_open(study.run(launcher))
 
     return run_grid
 
@@ -64,7 +69,9 @@ def estimate(launcher):
     """`stepbench.estimate` on the shared server."""
 
     def estimate_grid(*models, **options):
-        return EstimateStudy(make_request(models, options, "estimate"), Listener()).run(launcher)
+        return _fit_to_open(
+            EstimateStudy(make_request(models, options, "estimate"), Listener()).run(launcher)
+        )
 
     return estimate_grid
 

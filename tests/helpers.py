@@ -3,6 +3,7 @@ import json
 import random
 from pathlib import Path
 
+from hypothesis import strategies as st
 from rich.console import Console
 
 from stepbench.axes import AXES, row_id
@@ -15,6 +16,12 @@ from stepbench.study.ledger import Ledger
 
 ROOT = Path(__file__).parents[1]
 TINY = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2, "intermediate_size": 64}
+
+json_values = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.text(),
+    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
+    max_leaves=6,
+)
 
 
 def user(function):

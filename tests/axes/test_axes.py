@@ -2,7 +2,7 @@ import inspect
 import json
 
 import pytest
-from helpers import variant
+from helpers import json_values, variant
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,17 +12,14 @@ from stepbench.axes import AXES, preserved, row_id
 from stepbench.axes.base import Axis
 from stepbench.study.commands import AXES_OF, SETTINGS_OF
 
-json_values = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.text(),
-    lambda inner: st.lists(inner, max_size=3) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=6,
-)
-
 
 @pytest.mark.parametrize(
     ("axis", "raw", "expected"),
     [
         ("batch", ["4, 8", "8"], [4, 8]),
+        ("batch", "1e3,8.0,128,256", [1000, 8, 128, 256]),
+        ("precision", "torch.float32,bfloat16-mixed", ["fp32", "bf16-mixed"]),
+        ("set", "a=FALSE,.5,1.,none", [{"a": False}, {"a": 0.5}, {"a": 1.0}, {"a": "none"}]),
         ("padding", "off,0,25%,0.5", [None, 0, 0.25, 0.5]),
         ("precision", "Float32,BF16_mixed", ["fp32", "bf16-mixed"]),
         ("attention", "SDPA:cudnn+flash", ["sdpa:flash+cudnn"]),

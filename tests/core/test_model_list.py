@@ -66,3 +66,13 @@ def test_a_list_that_cannot_be_used_says_why(tmp_path):
         expand("@suite:tim")
     with pytest.raises(UsageError, match="is given as @"):
         expand(str(tmp_path / "models.txt"))
+
+
+@pytest.mark.parametrize(("times", "message"), [(1, "nested too deeply"), (9, "too many models")])
+def test_lists_of_lists_are_bounded(tmp_path, times, message):
+    depth = 40 if times == 1 else 20
+    for number in range(depth):
+        (tmp_path / f"{number}.txt").write_text(f"@{number + 1}.txt\n" * times)
+    (tmp_path / f"{depth}.txt").write_text("gpt2")
+    with pytest.raises(UsageError, match=message):
+        expand(f"@{tmp_path / '0.txt'}")

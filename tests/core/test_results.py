@@ -1,13 +1,21 @@
+import contextlib
+import functools
 import json
-import os
+import math
+import operator
+import resource
 
 import jsonschema
 import pytest
-from helpers import ROOT, simulate
+from helpers import ROOT, json_values, simulate
+from hypothesis import given
+from hypothesis import strategies as st
 
 import stepbench
+from stepbench.core.redaction import without_secrets
 from stepbench.core.store import schema
 from stepbench.study.commands import AXES_OF
+from stepbench.study.out_file import OutFile
 
 SAVED = sorted((ROOT / "tests" / "core").glob("format-1-*.json"))
 
@@ -36,10 +44,15 @@ def test_fields_from_a_later_release_are_kept(results, tmp_path):
     ("text", "message"),
     [
         ('{"format": 1, "rows": [', "cut short"),
+        (" ", "is empty"),
+        ("id,model", "is not JSON"),
         ("[]", "not a stepbench results file"),
+        ('{"format": true}', "not a stepbench results file"),
         ('{"format": 2}', "Upgrade stepbench"),
         ('{"format": 1, "command": "run", "rows": [{"id": "a"}]}', "rows.0.model"),
+        ("[" * 10_000, "nested too deeply"),
     ],
+    ids=lambda text: text[:30],
 )
 def test_a_bad_file_is_named_for_what_it_is(tmp_path, text, message):
     (tmp_path / "r.json").write_text(text)
@@ -47,16 +60,89 @@ def test_a_bad_file_is_named_for_what_it_is(tmp_path, text, message):
         stepbench.load(tmp_path / "r.json")
 
 
-def test_a_full_disk_leaves_the_last_save_whole(results, tmp_path, monkeypatch):
-    def full(descriptor):
-        raise OSError(28, "No space left on device")
+@pytest.mark.parametrize(
+    ("saved", "place", "value", "message"),
+    [
+        ("run", "rows.1.step_ms.median", math.nan, "NaN"),
+        ("run", "rows.1.processes.0.step_ms.0", "inf", "NaN, infinite"),
+        ("run", "rows.1.memory.peak_bytes", 10**400, "absurdly large"),
+        ("run", "rows.1.step_ms.median", 0, "above 0"),
+        ("run", "rows.1.step_ms.median", "fast", "valid number"),
+        ("run", "rows.1.processes.0.step_ms", [], "must hold times"),
+        ("run", "rows.1.versus_baseline.baseline", "gone", "no row has the id gone"),
+        ("run", "rows.1.versus_baseline.speedup", -1, "above 0"),
+        ("run", "rows.1.variant.set", [1], "must be an object"),
+        ("run", "environment.device_name", 100, "must be text"),
+        ("optim", "rows.1.fingerprint.update", "AAAA", "a line for each"),
+        ("optim", "geometric_means.0.rows", ["gone"], "no row has"),
+        ("graph", "rows.0.graph.timeline", [-1], "between 0 and"),
+        ("parallel", "rows.1.straggler", 2, "no rank 2"),
+        ("tune", "tuning.frontier", ["gone"], "no row has"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_an_impossible_value_is_named_by_its_place(tmp_path, saved, place, value, message):
+    data = json.loads((ROOT / "tests" / "core" / f"format-1-{saved}.json").read_text(encoding="utf-8"))
+    *way, last = [int(part) if part.isdigit() else part for part in place.split(".")]
+    functools.reduce(operator.getitem, way, data)[last] = value
+    (tmp_path / "r.json").write_text(json.dumps(data))
+    with pytest.raises(stepbench.UsageError, match=f"{place}: .*{message}"):
+        stepbench.load(tmp_path / "r.json")
 
+
+def test_different_rows_cannot_share_an_id(results, tmp_path):
+    results.rows[1].id = results.rows[0].id
+    results.save(tmp_path / "r.json")
+    with pytest.raises(stepbench.UsageError, match="another row has the id"):
+        stepbench.load(tmp_path / "r.json")
+
+
+@given(
+    st.text(min_size=1),
+    st.dictionaries(st.text(), json_values, max_size=3),
+    st.lists(st.floats(1e-4, 1e7) | st.sampled_from(["oom", "error"]), min_size=1, max_size=3),
+)
+def test_whatever_a_run_gives_opens_as_it_was_saved(tmp_path_factory, model, values, steps):
+    cases = [({"set": values, "accumulate": number}, step, number) for number, step in enumerate(steps, 1)]
+    results, path = simulate(cases, rounds=2, model=model), tmp_path_factory.getbasetemp() / "any.json"
+    results.save(path)
+    assert stepbench.load(path) == without_secrets(results)
+
+
+def test_a_file_too_large_to_open_is_not_written(results, tmp_path, monkeypatch):
+    monkeypatch.setattr("stepbench.core.results.RESULTS_BYTES", 1000)
+    with pytest.raises(OSError, match="over the limit of"):
+        results.save(tmp_path / "r.json")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_longest_file_name_can_be_saved(results, tmp_path):
+    results.save(path := tmp_path / f"{'r' * 250}.json")
+    assert stepbench.load(path) == results
+
+
+@contextlib.contextmanager
+def room_for(size):
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+
+
+@pytest.mark.parametrize("saved_before", [False, True])
+def test_a_full_disk_leaves_the_file_whole_and_hands_the_results_over(results, tmp_path, saved_before):
     path = tmp_path / "r.json"
-    path.write_text("earlier")
-    monkeypatch.setattr(os, "fsync", full)
-    with pytest.raises(OSError, match="No space"):
-        results.save(path)
-    assert (path.read_text(), list(tmp_path.iterdir())) == ("earlier", [path])
+    path.write_text("an earlier run's")
+    out = OutFile(path, False, lambda notice: None)
+    if saved_before:
+        out.save(results)
+    files = {file: file.read_bytes() for file in tmp_path.iterdir()}
+    with pytest.raises(stepbench.StepbenchError, match="cannot save") as raised, room_for(1000):
+        out.save(results)
+    assert raised.value.results is results
+    assert {file: file.read_bytes() for file in tmp_path.iterdir()} == files
 
 
 def test_the_published_schema_is_current():

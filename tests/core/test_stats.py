@@ -56,6 +56,13 @@ def test_an_interval_holds_its_own_estimate(processes):
     assert timing.low is None or 0 <= timing.low <= timing.median <= timing.high < math.inf
 
 
+@given(st.lists(st.floats(-1, 1), min_size=2, max_size=10))
+def test_swapping_the_two_sides_inverts_a_speedup(log_ratios):
+    one, other = Rule().speedup(log_ratios), Rule().speedup([-log for log in log_ratios])
+    assert [one.speedup * other.speedup, one.low * other.high] == pytest.approx([1, 1])
+    assert {one.verdict, other.verdict} not in ({"faster"}, {"slower"})
+
+
 @pytest.mark.parametrize("count", [3, 6, 10, 50])
 def test_the_interval_within_a_process_covers_the_median(count):
     rng = random.Random(0)

@@ -19,7 +19,7 @@ def test_each_failure_is_a_row_and_the_grid_goes_on(run, tmp_path):
         "SIGSEGV": ("crashed", "SIGSEGV"),
         "exit": ("crashed", "status 0"),
         "sys.exit": ("error", "SystemExit: 3"),
-        "secret": ("error", "token <token>"),
+        "secret": ("error", "token <secret>"),
         "noise": ("ok", ""),
         "none": ("ok", ""),
     }

@@ -1,7 +1,16 @@
+import itertools
+
 import pytest
 from helpers import user
+from hypothesis import given
+from hypothesis import strategies as st
 
+from stepbench.axes import AXES
+from stepbench.core.job import Facts, ModelFacts, OptimizerFacts
+from stepbench.study import grid
 from stepbench.study.progress import Listener
+from stepbench.study.request import make_request
+from stepbench.study.survey import Surveyed
 
 
 @pytest.fixture
@@ -66,3 +75,40 @@ def test_a_flag_without_effect_is_said_and_not_recorded(plan):
     planner = plan(user("linear"), seq=16)
     assert (planner.variants[0]["batch"], planner.variants[0]["seq"]) == (8, None)
     assert planner.notices == ["--seq has no effect: the function has no parameter named seq."]
+
+
+FACTS = Facts(
+    device="cpu",
+    bf16=True,
+    environment={},
+    optimizers={"adamw": OptimizerFacts(arguments=["lr"], implementations=["fused"])},
+)
+CHOICES = {
+    "batch": [1, 2, 16],
+    "precision": ["fp32", "bf16-mixed", "fp16-true"],
+    "compile": ["off", "default", "step"],
+    "checkpointing": ["off", "on"],
+    "accumulate": [1, 4],
+    "clip": ["off", 0.5, 1.0],
+}
+
+
+def planned(options):
+    request = make_request(["gpt2"], options)
+    model = ModelFacts(defaults={"batch": 4}, set_keys=None, digest="")
+    return grid.plan(request, FACTS, [Surveyed(request.models[0], [model])])
+
+
+@given(
+    st.fixed_dictionaries(
+        {},
+        optional={name: st.lists(st.sampled_from(CHOICES[name]), min_size=1, max_size=3) for name in CHOICES},
+    )
+)
+def test_each_combination_is_one_row_whose_id_does_not_depend_on_the_grid(options):
+    rows = planned(options)
+    names = [name for name in AXES if name in options]
+    combinations = itertools.product(*(dict.fromkeys(options[name]) for name in names))
+    assert [tuple(row.variant[name] for name in names) for row in rows] == list(combinations)
+    (alone,) = planned({name: str(rows[-1].variant[name]) for name in names})
+    assert alone == rows[-1]

@@ -1,9 +1,14 @@
 """Bad input is refused with its cause, before any row runs."""
 
 import pytest
-from helpers import user
+import yaml
+from helpers import ROOT, json_values, user
+from hypothesis import given
+from hypothesis import strategies as st
 
 from stepbench import UsageError
+from stepbench.axes import AXES
+from stepbench.study.commands import AXES_OF, SETTINGS_OF
 from stepbench.study.progress import Listener
 from stepbench.study.request import make_request
 
@@ -37,6 +42,17 @@ class NoRowMayStart(Listener):
         ("mini-gpt2", {"batch": "4,0"}, "--batch: 0 is out of range"),
         ("mini-gpt2", {"batch": 2.5}, "not a whole number"),
         ("mini-gpt2", {"batch": range(1, 100), "seq": range(2, 100)}, "the limit is 2,000"),
+        ("mini-gpt2", {"batch": range(1, 10**30)}, "the limit is 2,000"),
+        ("mini-gpt2", {"seq": "2,048"}, "For one, write 2048"),
+        ("mini-gpt2", {"seq": "1.000"}, "not a whole number"),
+        ("mini-gpt2", {"set": "n_layer=1000000"}, "n_layer is 1,000,000, and the limit is 2,000"),
+        ("mini-gpt2", {"set": "n_layer=-1"}, "must not be below 0"),
+        ("mini-gpt2", {"set": "a=" + "[" * 33 + "]" * 33}, "the limit is 32 levels"),
+        ("mini-gpt2", {"set": "a=" + "[" * 9999 + "]" * 9999}, "the limit is 32 levels"),
+        ("mini-gpt2", {"set": "a=caf\udce9"}, "not valid UTF-8"),
+        ("mini-gpt2", {"out": "~nobody-at-all/r.json"}, "does not exist"),
+        ("mini-gpt2", {"config": "/dev/zero"}, "limit for such a file is 1.00 MB"),
+        (f"{ROOT}/examples/convnet.py:build", {"set": "channels_last=off"}, "must be true or false"),
         ("mini-gpt2", {"seq": "128,2048"}, "beyond the 1024 positions .* Use --seq 1024"),
         ("mini-gpt2", {"set": "n_layers=1"}, "Did you mean 'n_layer'"),
         ("mini-gpt2", {"set": "n_head=5"}, "divisible"),
@@ -80,6 +96,31 @@ def test_a_config_file_is_read_as_people_save_it_and_flags_win(tmp_path):
     }
 
 
+def test_numbers_in_a_config_file_mean_what_they_say(tmp_path):
+    text = "batch: 010\nsteps: 1e2\noptimizer_arg: {lr: [1e-4, 3E-4]}\nset: {day: 2024-13-01, n: [1_000]}\n"
+    (tmp_path / "c.yaml").write_text(text, encoding="utf-16")
+    request = make_request(["gpt2"], {"config": tmp_path / "c.yaml"})
+    assert (request.settings.steps, request.axes["batch"]) == (100, [10])
+    assert request.axes["optimizer_arg"] == [{"lr": 1e-4}, {"lr": 3e-4}]
+    assert request.axes["set"] == [{"day": "2024-13-01", "n": 1000}]
+
+
+@given(
+    st.dictionaries(
+        st.sampled_from(["models", *AXES_OF["run"], *SETTINGS_OF["run"]]), json_values, max_size=2
+    )
+)
+def test_any_config_file_is_read_or_refused_with_a_usage_error(tmp_path_factory, options):
+    path = tmp_path_factory.getbasetemp() / "any.yaml"
+    path.write_text(yaml.safe_dump({"models": "gpt2", **options}))
+    try:
+        request = make_request([], {"config": path})
+    except UsageError as error:
+        assert str(error)
+    else:
+        assert request.axes.keys() == {name for name in options.keys() & AXES if options[name] is not None}
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -87,6 +128,14 @@ def test_a_config_file_is_read_as_people_save_it_and_flags_win(tmp_path):
         ("batch: [1", "not valid YAML"),
         ("- a", "must hold lines"),
         ("batch: many", "batch in .*c.yaml"),
+        ("batch: [1", "It may be cut short"),
+        ("batch: 1\nseq: 8\nbatch: 2", "gives batch twice: see line 3"),
+        ("time-limit: 1\nTime_Limit: 2", "gives time_limit twice"),
+        ("models: @suite:hf", "starts with @ in quotes"),
+        ("seq: 1:30", "not a whole number"),
+        ("batch: !!int x", "not valid YAML"),
+        ("set: &a {x: *a}", "nested too deeply"),
+        ("a0: &a0 [1]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(12)), "100,000"),
         ("batch: !!python/object/apply:os.getpid []", "not valid YAML"),
     ],
 )

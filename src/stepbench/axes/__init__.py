@@ -24,6 +24,7 @@ from stepbench.axes import (
     train,
 )
 from stepbench.axes.base import EVERYTHING, Axis
+from stepbench.core.redaction import masked
 
 if TYPE_CHECKING:
     from stepbench.core.results import Variant
@@ -59,8 +60,12 @@ AXES: dict[str, Axis] = {
 
 
 def row_id(model: str, variant: Variant) -> str:
-    """Safe as a file name. Axes at their default are left out, so that a new axis changes no id."""
+    """Safe as a file name. Axes at their default are left out, so that a new axis changes no id.
+
+    So are secrets, which may be renewed between two runs.
+    """
     chosen = {name: value for name, value in variant.items() if value not in (None, AXES[name].default)}
+    model, chosen = masked(model), masked(chosen)
     digest = hashlib.sha256(json.dumps([model, chosen], sort_keys=True).encode()).hexdigest()
     stem = re.sub(r"[^A-Za-z0-9]+", "-", model)[-40:].strip("-") or "model"
     return f"{stem}-{digest[:10]}"

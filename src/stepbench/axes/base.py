@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import itertools
 import json
-import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from stepbench.core import parse
 from stepbench.core.errors import UsageError
+from stepbench.core.limits import require_small_grid
+from stepbench.core.redaction import masked
 
 if TYPE_CHECKING:
     from stepbench.core.job import Context
     from stepbench.core.results import Row, Variant
-
-MAX_ROWS = 2000
 
 EVERYTHING = frozenset({"loss", "gradients", "update"})
 ALL_BUT_UPDATE = EVERYTHING - {"update"}
@@ -69,20 +68,17 @@ class KeyedAxis(Axis):
     def values(self, raw: object) -> list[Any]:
         by_key = {key: distinct(values) for key, values in self.parse(raw).items()}
         require_small_grid(map(len, by_key.values()))
+        for key, values in by_key.items():  # ids leave secrets out
+            if len(distinct(masked({key: value}) for value in values)) < len(values):
+                raise UsageError(f"the values of {key} differ only in a secret. Give it one value.")
         return [dict(zip(by_key, values, strict=True)) for values in itertools.product(*by_key.values())]
 
     def columns(self, value: Any) -> dict[str, str | None]:
         return {
             key: item if isinstance(item, str) else json.dumps(item, separators=(",", ":"))
-            for key, item in (value or {}).items()
+            for key, item in masked(value or {}).items()
         }
 
 
 def distinct(values: Iterable[Any]) -> list[Any]:
     return list({json.dumps(value, sort_keys=True): value for value in values}.values())
-
-
-def require_small_grid(sizes: Iterable[int]) -> None:
-    rows = math.prod(sizes)
-    if rows > MAX_ROWS:
-        raise UsageError(f"the grid has {rows:,} rows, and the limit is {MAX_ROWS:,}. Split it up.")

@@ -34,7 +34,12 @@ PRECISIONS = {
 }
 _ALIASES = {
     "float32": "fp32",
+    "torch.float32": "fp32",
     "32": "fp32",
+    "bfloat16-mixed": "bf16-mixed",
+    "bfloat16-true": "bf16-true",
+    "float16-mixed": "fp16-mixed",
+    "float16-true": "fp16-true",
     "32-true": "fp32",
     "16-mixed": "fp16-mixed",
     "16-true": "fp16-true",

@@ -1,6 +1,7 @@
 """The entry point. Commands import what they need when they run, so that --help is quick."""
 
 import argparse
+import errno
 import io
 import os
 import signal
@@ -10,6 +11,7 @@ from typing import Any, NoReturn
 
 from stepbench.cli import diff, doctor, estimate, graph, models, optim, profile, report, run, tune, watch
 from stepbench.core.errors import StepbenchError, UsageError, unknown
+from stepbench.core.redaction import without_secrets
 from stepbench.core.version import __version__
 
 _COMMANDS = {
@@ -26,6 +28,7 @@ _COMMANDS = {
     "doctor": doctor,
 }
 _BROKEN_PIPE = 128 + 13
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -72,13 +75,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         command, parsed = _parse(sys.argv[1:] if arguments is None else arguments)
         status: int = command.execute(parsed)
     except StepbenchError as error:
-        from stepbench.report.labels import printable
-
-        print(f"stepbench: error: {printable(str(error))}", file=sys.stderr)
-        return 2 if isinstance(error, UsageError) else 1
+        return _fail(str(error), 2 if isinstance(error, UsageError) else 1)
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return _BROKEN_PIPE
+    except OSError as error:
+        if error.errno not in _NO_ROOM:
+            raise
+        return _fail(
+            f"cannot write {error.filename or 'a temporary file or the output'}: {error.strerror}.", 1
+        )
+    return status
+
+
+def _fail(message: str, status: int) -> int:
+    from stepbench.report.labels import printable
+
+    print(f"stepbench: error: {printable(without_secrets(message))}", file=sys.stderr)
     return status

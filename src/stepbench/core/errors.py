@@ -3,7 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
-_MOST_LISTED = 12
+_MOST_LISTED, _LONGEST_WORD = 12, 200
 
 
 class StepbenchError(Exception):
@@ -31,6 +31,15 @@ class UnsupportedError(StepbenchError):
     """The variant is valid, but this model or machine cannot run it."""
 
 
+class SaveError(StepbenchError):
+    """The results could not be written. The file holds what was last saved."""
+
+    def __init__(self, message: str, results: object = None) -> None:
+        super().__init__(message)
+        self.results = results
+        """All that was measured."""
+
+
 def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | None:
     by_lower = {choice.lower(): choice for choice in choices}
     close = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
@@ -40,7 +49,7 @@ def nearest(word: str, choices: Iterable[str], cutoff: float = 0.6) -> str | Non
 def unknown(what: str, word: object, choices: Iterable[str], advice: str = "") -> UsageError:
     """The error for a name that is not among `choices`, with the nearest one that is."""
     names = list(choices)
-    parts = [f"unknown {what} {word!r}."]
+    parts = [f"unknown {what} {_shortened(repr(word), _LONGEST_WORD)}."]
     if close := nearest(str(word), names):
         parts.append(f"Did you mean {close!r}?")
     if advice:
@@ -54,9 +63,12 @@ def unknown(what: str, word: object, choices: Iterable[str], advice: str = "") -
 
 def summary(error: BaseException, limit: int = 600) -> str:
     """An exception on one line."""
-    text = " ".join(str(error).split())
-    if len(text) > limit:
-        text = text[:limit] + " ..."
+    text = _shortened(" ".join(str(error).split()), limit)
     if isinstance(error, StepbenchError):
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def _shortened(text: str, limit: int) -> str:
+    """At a space if there is one, since half of a secret would no longer be known for one."""
+    return text if len(text) <= limit else f"{text[: limit + 1].rsplit(' ', 1)[0]} ..."

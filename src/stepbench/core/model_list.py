@@ -1,6 +1,7 @@
 """`@file` and `@suite:NAME`: several models in one argument."""
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -8,12 +9,13 @@ from pathlib import Path
 from stepbench.core import parse
 from stepbench.core.errors import UsageError, unknown
 from stepbench.core.files import read_text
+from stepbench.core.limits import DEEPEST, LONGEST_LINE, MOST_ROWS, TYPED_FILE_BYTES, BeyondLimit, too_deep
 from stepbench.core.model_spec import ModelSpec, parse_model
 from stepbench.core.suites import SUITES
 
 _SUITE = "@suite:"
 _COMMENT = re.compile(r"(^|\s)#.*")
-_WITH_BATCH = re.compile(r"""(?P<model>.+?)[\s,;]+["']?(?P<batch>[-+]?\d[\d.]*)["']?""")
+_WITH_BATCH = re.compile(r"""(?P<model>.*?[^\s,;])[\s,;]+["']?(?P<batch>[-+]?\d[\d.]*)["']?""")
 _HEADER = re.compile(r"""["']?(model|name)\w*["']?[\s,;]+["']?batch[\w ]*["']?""", re.IGNORECASE)
 _AROUND = " \t\xa0\u200b\ufeff"  # joined files have a BOM within
 
@@ -32,12 +34,18 @@ def _list(argument: str, folder: Path, within: tuple[Path, ...]) -> Iterable[Mod
         return _entries(SUITES[name], argument, folder, within)
     if argument == "@":
         raise UsageError("@ needs a file after it, as in @models.txt.")
-    path = folder / Path(argument[1:].strip()).expanduser()
+    path = folder / parse.path(argument[1:].strip())
+    lines = read_text(path, TYPED_FILE_BYTES).splitlines()
     if path.resolve() in within:
         raise UsageError(f"{path} includes itself.")
-    found = list(_entries(read_text(path).splitlines(), str(path), path.parent, (*within, path.resolve())))
+    if len(within) >= DEEPEST:
+        raise too_deep(f"the list {path}")
+    entries = _entries(lines, str(path), path.parent, (*within, path.resolve()))
+    found = list(itertools.islice(entries, MOST_ROWS + 1))
     if not found:
         raise UsageError(f"{path} names no model.")
+    if len(found) > MOST_ROWS:
+        raise BeyondLimit(f"{path} names too many models: the limit is {MOST_ROWS:,}. Split it up.")
     return found
 
 
@@ -45,11 +53,15 @@ def _entries(
     lines: Iterable[str], source: str, folder: Path, within: tuple[Path, ...]
 ) -> Iterator[ModelSpec]:
     for number, line in enumerate(lines, 1):
+        if len(line) > LONGEST_LINE:
+            raise BeyondLimit(f"line {number} of {source} is over the limit of {LONGEST_LINE:,} characters.")
         text = _COMMENT.sub("", line.strip(_AROUND)).strip(_AROUND + ",;")
         if not text or _HEADER.fullmatch(text):
             continue
         try:
             yield from _list(text, folder, within) if text.startswith("@") else [_entry(text, folder)]
+        except BeyondLimit:
+            raise
         except UsageError as error:
             yield ModelSpec(text, "invalid", f"line {number} of {source}: {error}", listed=True)
 

@@ -1,18 +1,24 @@
 """Parsers for option values, which arrive as flag text, YAML values or Python values."""
 
+import contextlib
+import itertools
 import json
 import math
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 from stepbench.core.errors import UsageError, unknown
+from stepbench.core.limits import require_shallow, require_small_grid, too_deep
 
 Parser = Callable[[Any], Any]
 
 _ON = ("on", "true", "yes", "1")
 _OFF = ("off", "false", "no", "0")
-_PYTHON_LITERALS = {"True": True, "False": False, "None": None}
+_CONSTANTS = {"true": True, "false": False, "null": None}
+FRACTION = r"[-+]?(?:(?:[0-9]+\.[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[0-9]+[eE][-+]?[0-9]+)"
 
 
 def word(raw: object) -> str:
@@ -49,16 +55,23 @@ def switch(raw: object) -> bool:
 
 def integer(least: int, most: int = 2**31 - 1) -> Callable[[object], int]:
     def parse(raw: object) -> int:
-        try:
-            value = int(str(raw))
-        except ValueError:
-            raise UsageError(f"{raw!r} is not a whole number.") from None
+        value = _whole(raw)
         if not least <= value <= most:
             bound = f"at least {least}" if value < least else f"at most {most}"
             raise UsageError(f"{value} is out of range: it must be {bound}.")
         return value
 
     return parse
+
+
+def _whole(raw: object) -> int:
+    """Also 1e5 and 8.0, but not 1.000, which is a thousand to some."""
+    text = str(raw).strip()
+    with contextlib.suppress(ValueError):
+        if re.fullmatch(FRACTION, text) and float(text).is_integer() and not re.search(r"\.\d{3}$", text):
+            return int(float(text))
+        return int(text)
+    raise UsageError(f"{raw!r} is not a whole number.")
 
 
 def number(raw: object) -> float:
@@ -98,37 +111,41 @@ def memory_size(raw: object) -> int:
 def literal(text: str) -> Any:
     """JSON where the text is JSON, else the text itself."""
     # As text, "False" would be true.
-    if text in _PYTHON_LITERALS:
-        return _PYTHON_LITERALS[text]
+    if text == "None" or text.lower() in _CONSTANTS:
+        return _CONSTANTS.get(text.lower())
     source = f"[{text[1:-1]}]" if text.startswith("(") and text.endswith(")") else text
     try:
-        value = json.loads(source)
+        value = float(text) if re.fullmatch(FRACTION, text) else json.loads(source)
         json.dumps(value, allow_nan=False)
-    except (ValueError, RecursionError):
+    except ValueError:
         return text
+    except RecursionError:
+        raise too_deep("the value") from None
     return value
 
 
 def comma_list(text: str) -> list[str]:
     """Split at the commas that are outside brackets and quotes."""
-    items, depth, quoted, escaped = [""], 0, False, False
-    for char in text:
+    commas, depth, quoted, escaped = [-1], 0, False, False
+    for place, char in enumerate(text):
         if char == "," and depth <= 0 and not quoted:
-            items.append("")
-            continue
-        items[-1] += char
-        if char == '"' and not escaped:
+            commas.append(place)
+        elif char == '"' and not escaped:
             quoted = not quoted
         elif not quoted:
             depth += (char in "[({") - (char in "])}")
         escaped = char == "\\" and not escaped
-    items = [item.strip() for item in items]
+    items = [text[start + 1 : end].strip() for start, end in itertools.pairwise([*commas, len(text)])]
+    if re.fullmatch(r"\d{1,3}(,\d{3})+", text.strip()) and any(item.startswith("0") for item in items[1:]):
+        raise UsageError(f"{text} would be {len(items)} values. For one, write {text.replace(',', '')}.")
     if not all(items):
         raise UsageError(f"{text!r} has an empty item.")
     return items
 
 
 def listed(raw: object) -> list[Any]:
+    if isinstance(raw, range):
+        require_small_grid([-((raw.start - raw.stop) // raw.step)])
     items = list(raw) if isinstance(raw, list | tuple | range) else [raw]
     if not items:
         raise UsageError("the list is empty.")
@@ -150,8 +167,29 @@ def assignments(raw: object) -> dict[str, list[Any]]:
             values = (
                 [literal(item) for item in comma_list(given)] if isinstance(given, str) else listed(given)
             )
+            for value in values:
+                require_shallow(value, f"the value of {key}")
             try:
                 found.setdefault(str(key), []).extend(json.loads(json.dumps(values, allow_nan=False)))
             except (TypeError, ValueError):
                 raise UsageError(f"the value of {key} must be expressible in JSON: {given!r}.") from None
     return found
+
+
+def require_text(value: object) -> None:
+    """A shell or an escape can give characters that no file name or results file can hold."""
+    if re.search(r"[\ud800-\udfff]|(?<!\\)\\u0000", json.dumps(value, ensure_ascii=False, default=str)):
+        raise UsageError(f"{value!r} is not valid UTF-8 text.")
+
+
+def require_switches(given: Mapping[str, Any], defaults: Mapping[str, Any], owner: str) -> None:
+    """As text, "off" would be true."""
+    for key, value in given.items():
+        if isinstance(value, str) and isinstance(defaults.get(key), bool) and word(value) in _ON + _OFF:
+            raise UsageError(f"{owner}'s {key} must be true or false, not {value!r}.")
+
+
+def path(raw: object) -> Path:
+    if not isinstance(raw, str | os.PathLike) or not str(raw) or "\0" in str(raw):
+        raise UsageError(f"{raw!r} is not a file name.")
+    return Path(os.path.expanduser(raw))  # noqa: PTH111, since Path's own raises for an unknown user

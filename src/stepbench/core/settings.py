@@ -1,6 +1,5 @@
 """The options that apply to a whole run and not to one row."""
 
-import os
 import re
 from dataclasses import dataclass, field, fields
 from pathlib import Path
@@ -28,12 +27,6 @@ def _device(raw: object) -> str:
     if not re.fullmatch(r"auto|cpu|cuda(:\d+)?", text):
         raise unknown("device", raw, ("cpu", "cuda", "cuda:1", "auto"))
     return text
-
-
-def _path(raw: object) -> Path:
-    if not isinstance(raw, str | os.PathLike) or not str(raw):
-        raise UsageError(f"{raw!r} is not a file name.")
-    return Path(raw).expanduser()
 
 
 def _project(raw: object) -> str:
@@ -73,15 +66,15 @@ class Settings:
     train_steps: int | None = _setting(
         None, parse.integer(1), "N", "the job's length, so that compile time counts"
     )
-    emit: Path | None = _setting(None, _path, "FILE.py", "write a training loop with the winning set-up")
-    out: Path | None = _setting(None, _path, "FILE.json", "save the results, after every process")
+    emit: Path | None = _setting(None, parse.path, "FILE.py", "write a training loop with the winning set-up")
+    out: Path | None = _setting(None, parse.path, "FILE.json", "save the results, after every process")
     wandb: str | None = _setting(None, _project, "PROJECT", "log the results to Weights & Biases, at the end")
     resume: bool = _setting(False, parse.switch, None, "keep what --out holds and run the rest")
     trace: Path | None = _setting(
-        None, _path, "DIR", "write a Chrome trace of each row, from a separate pass"
+        None, parse.path, "DIR", "write a Chrome trace of each row, from a separate pass"
     )
     memory_snapshot: Path | None = _setting(
-        None, _path, "FILE.pickle", "write a CUDA memory snapshot, for pytorch.org/memory_viz"
+        None, parse.path, "FILE.pickle", "write a CUDA memory snapshot, for pytorch.org/memory_viz"
     )
     rounds: int | None = _setting(
         None, parse.integer(1, 1000), "N", "processes per row (default: 3 to 10, until the verdict is clear)"

@@ -5,32 +5,36 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
+from stepbench.core.consistency import problems
 from stepbench.core.errors import UsageError
-from stepbench.core.files import read_text
+from stepbench.core.files import read_json
+from stepbench.core.limits import RESULTS_BYTES
 from stepbench.core.results import FORMAT, Results
 
 
 def load(path: str | Path) -> Results:
     """Open a results file."""
-    try:
-        data = json.loads(read_text(Path(path)))
-    except (ValueError, RecursionError) as error:
-        if isinstance(error, UsageError):
-            raise
-        raise UsageError(f"{path} is cut short or is not JSON: {error}") from None
-    if not isinstance(data, dict) or not isinstance(data.get("format"), int):
+    data = read_json(Path(path), RESULTS_BYTES)
+    number = data.get("format") if isinstance(data, dict) else None
+    if type(number) not in (int, float) or not number >= 1:  # type: ignore[operator]
         raise UsageError(f"{path} is not a stepbench results file: it has no format number.")
     if data["format"] > FORMAT:
         raise UsageError(
-            f"{path} has results format {data['format']}, which is newer than this release's {FORMAT}. "
+            f"{path} has results format {number}, which is newer than this release's {FORMAT}. "
             "Upgrade stepbench."
         )
     try:
-        return Results.model_validate(data)
+        results = Results.model_validate(data)
     except ValidationError as error:
         first = error.errors()[0]
-        place = ".".join(map(str, first["loc"]))
-        raise UsageError(f"{path} is not a valid results file: {place}: {first['msg']}") from None
+        raise _invalid(path, ".".join(map(str, first["loc"])), first["msg"]) from None
+    if problem := next(problems(results), None):
+        raise _invalid(path, *problem)
+    return results
+
+
+def _invalid(path: str | Path, place: str, problem: str) -> UsageError:
+    return UsageError(f"{path} is not a valid results file: {place}: {problem}.")
 
 
 def schema() -> str:

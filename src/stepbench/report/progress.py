@@ -10,8 +10,9 @@ from rich.live import Live
 from rich.text import Text
 
 from stepbench.core.numbers import figure, size
+from stepbench.core.redaction import without_secrets
 from stepbench.core.results import Row
-from stepbench.report.labels import Labels, differences, duration
+from stepbench.report.labels import Labels, differences, duration, printable
 from stepbench.report.tables import plain
 from stepbench.study.progress import Listener
 
@@ -21,7 +22,7 @@ class NoticesOnly(Listener):
         self._labels = Labels([])
 
     def notice(self, text: str) -> None:
-        print(f"stepbench: {text}", file=sys.stderr)
+        print(f"stepbench: {printable(without_secrets(text))}", file=sys.stderr)
 
     def planned(self, rows: list[Row]) -> None:
         self._labels = Labels(rows)
@@ -58,7 +59,7 @@ class ConsoleProgress(NoticesOnly):
         self._live.stop()
 
     def notice(self, text: str) -> None:
-        self._console.print(plain(text, "yellow"), soft_wrap=True)
+        self._console.print(plain(without_secrets(text), "yellow"), soft_wrap=True)
 
     def preparing(self) -> None:
         self._begin("importing torch and checking the request", None)

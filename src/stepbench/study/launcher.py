@@ -4,7 +4,6 @@ import contextlib
 import json
 import math
 import os
-import re
 import select
 import shutil
 import signal
@@ -21,11 +20,12 @@ from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.exits import abrupt_end
 from stepbench.core.job import AnnounceJob, Announcement, Job, Outcome, StepJob
 from stepbench.core.protocol import INSIDE_WORKER, JOB_FILE, LOG_FILE, OUTCOME_FILE
+from stepbench.core.redaction import without_secrets
 from stepbench.core.torchrun import RANK_VARIABLES, Torchrun
 
 _LOG_BYTES = 4000
 _SHUTDOWN_S, _ANNOUNCE_S = 30, 120
-_SECRET_NAME = re.compile(r"TOKEN|SECRET|PASSWORD|_KEY$", re.IGNORECASE)
+_LEAST_FREE_BYTES = 10**6
 
 
 class OutOfTime(StepbenchError):
@@ -194,7 +194,10 @@ def _read_outcome(folder: Path, exit_code: int | None, timeout: float) -> Outcom
     else:
         outcome = abrupt_end(exit_code)
     if outcome.status != "ok":
-        outcome.reason = _without_secrets(outcome.reason or "")
+        # No fault of the row's, which would lose the rounds that it has, for --resume too.
+        if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
+            raise StepbenchError(f"the disk of {tempfile.gettempdir()} is full. Make room, or set TMPDIR.")
+        outcome.reason = without_secrets(outcome.reason or "")
         outcome.log = _tail(folder / LOG_FILE) or None
     return outcome
 
@@ -203,13 +206,6 @@ def _tail(log: Path) -> str:
     try:
         with log.open("rb") as file:
             file.seek(max(0, log.stat().st_size - 2 * _LOG_BYTES))
-            return _without_secrets(file.read().decode(errors="replace"))[-_LOG_BYTES:]
+            return without_secrets(file.read().decode(errors="replace"))[-_LOG_BYTES:]
     except OSError:
         return ""
-
-
-def _without_secrets(text: str) -> str:
-    for name, value in os.environ.items():
-        if _SECRET_NAME.search(name) and len(value) >= 8:
-            text = text.replace(value, f"<{name}>")
-    return re.sub(r"\bhf_[A-Za-z0-9]{30,}", "<token>", text)

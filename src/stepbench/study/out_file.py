@@ -2,13 +2,15 @@
 
 import itertools
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Sequence
 from pathlib import Path
 
-from stepbench.core.errors import StepbenchError, UsageError
+from stepbench.core.errors import SaveError, StepbenchError, UsageError
 from stepbench.core.files import write_atomically
+from stepbench.core.redaction import without_secrets
 from stepbench.core.results import Results
 from stepbench.core.store import load
+from stepbench.study.grid import Planned
 
 # Rows that were measured under different values of these cannot stand side by side.
 _SAME_SETTINGS = ("seed", "weights", "gpu", "gpu_memory", "memory_budget", "train_steps")
@@ -38,23 +40,28 @@ class OutFile:
         occupied = exists and path.stat().st_size > 0
         self._earlier = load(path) if resume and occupied else None
         self._must_set_aside = occupied and not resume
+        self._kept = " It is unchanged." * occupied
         if resume and not occupied:
             notify(f"{path} holds no results yet, so there is nothing to resume.")
 
-    def resumable(self, results: Results, row_ids: set[str]) -> Results | None:
+    def resumable(self, results: Results, planned: Sequence[Planned]) -> Results | None:
         """What --resume can keep of the file."""
         if self._earlier is None:
             return None
-        self._require_same_run(self._earlier, results, row_ids)
-        then, now = self._earlier.environment.get("models", {}), results.environment["models"]
+        by_id = {entry.id: entry for entry in planned}
+        self._require_same_run(self._earlier, results, by_id)
+        then, now = (without_secrets(one.environment).get("models") or {} for one in (self._earlier, results))
         edited = [name for name in then if then[name] != now.get(name, then[name])]
         for name in edited:
             self._notify(f"{name} has changed since {self._path} was written, so its rows run again.")
             self._must_set_aside = True
         rows = [row for row in self._earlier.rows if row.model not in edited]
+        for row in (*rows, *(self._earlier.tuning.final if self._earlier.tuning else ())):
+            if entry := by_id.get(row.id):  # the file has no secrets
+                row.model, row.variant["set"] = entry.model.name, entry.variant["set"]
         return self._earlier.model_copy(update={"rows": rows})
 
-    def _require_same_run(self, earlier: Results, results: Results, row_ids: set[str]) -> None:
+    def _require_same_run(self, earlier: Results, results: Results, row_ids: Collection[str]) -> None:
         refusal = f"cannot resume {self._path}:"
         if earlier.command != results.command:
             raise UsageError(f"{refusal} it holds the results of `stepbench {earlier.command}`.")
@@ -73,34 +80,45 @@ class OutFile:
             )
 
     def save(self, results: Results) -> None:
-        self._write(results.save)
+        try:
+            self._write(results.save)
+        except OSError as error:
+            raise SaveError(f"cannot save {self._path}: {error.strerror}.{self._kept}", results) from None
+        self._kept = " It holds what was saved before."
 
     def take(self, draft: Path) -> str:
         """Returns the file's path."""
         return self.put(draft.read_bytes())
 
     def put(self, content: str | bytes) -> str:
-        self._write(lambda path: write_atomically(path, content))
+        try:
+            self._write(lambda path: write_atomically(path, content))
+        except OSError as error:
+            raise StepbenchError(f"cannot save {self._path}: {error.strerror}.") from None
         return str(self._path)
 
     def _write(self, write: Callable[[Path], None]) -> None:
-        try:
-            if self._must_set_aside:
-                self._set_aside(self._path)
-                self._must_set_aside = False
+        if not self._must_set_aside:
             write(self._path)
-        except OSError as error:
-            raise StepbenchError(f"cannot save {self._path}: {error.strerror}.") from None
+            return
+        # Only once the new content is on the disk, which may be full.
+        real = self._path.resolve()
+        with tempfile.TemporaryDirectory(prefix=".stepbench-", dir=real.parent) as folder:
+            write(draft := Path(folder, real.name))
+            self._set_aside(self._path)
+            draft.replace(real)
+        self._must_set_aside = False
 
-    def save_beside(self, suffix: str, text: str) -> str:
-        """Returns the file's name."""
+    def save_beside(self, suffix: str, text: str) -> str | None:
+        """Returns the file's name. Its failure must not cost the row's figures."""
         path = self._path.with_name(f"{self._path.stem}.{suffix}")
         try:
             if path.is_file() and path.read_bytes() != text.encode():
                 self._set_aside(path)
             write_atomically(path, text)
         except OSError as error:
-            raise StepbenchError(f"cannot save {path}: {error.strerror}.") from None
+            self._notify(f"cannot save {path}: {error.strerror}.")
+            return None
         return path.name
 
     def _set_aside(self, path: Path) -> None:

@@ -5,19 +5,18 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from stepbench.axes import AXES
-from stepbench.axes.base import KeyedAxis, require_small_grid
+from stepbench.axes.base import KeyedAxis
 from stepbench.axes.optimizer import IMPLEMENTATIONS
 from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.core import gpus, parse
-from stepbench.core.errors import UsageError, summary, unknown
-from stepbench.core.files import read_text
+from stepbench.core.errors import UsageError, unknown
+from stepbench.core.limits import require_small_grid
 from stepbench.core.model_list import expand
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.settings import SETTINGS, Settings, flag
 from stepbench.study.commands import AXES_OF, SETTINGS_OF, Command
+from stepbench.study.config_file import read_config
 
 _OWN_DEFAULTS: dict[str, dict[str, list[Any]]] = {
     "optim": {"phases": [OPTIMIZER_ALONE], "optimizer_impl": list(IMPLEMENTATIONS)},
@@ -57,8 +56,8 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
     given = {name: value for name, value in options.items() if value is not None}
     config = given.pop("config", None)
     known = [*AXES_OF[command], *SETTINGS_OF[command]]
-    filed = _read_config(Path(config), ["models", *known]) if config is not None else {}
-    models = models or filed.get("models", [])
+    filed = read_config(parse.path(config), ["models", *known]) if config is not None else {}
+    models = models or _filed_models(filed.get("models"))
 
     axes: dict[str, list[Any]] = {}
     settings: dict[str, Any] = {}
@@ -78,6 +77,7 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
                 axes[name] = AXES[name].values({**parse.assignments(filed[name]), **parse.assignments(raw)})
             else:
                 axes[name] = AXES[name].values(raw)
+            parse.require_text(settings.get(name, axes.get(name)))
         except UsageError as error:
             raise UsageError(f"{flag(name) if name in given else f'{name} in {config}'}: {error}") from None
 
@@ -92,6 +92,8 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
                 "For a model in memory, use stepbench.measure."
             )
     specs = list(dict.fromkeys(spec for model in models for spec in expand(str(model))))
+    for spec in specs:
+        parse.require_text(spec.location)
     require_small_grid([len(specs), *map(len, axes.values())])
     request = Request(command, specs, axes, Settings(**settings), auto_batch, tuple(map(str, models)))
     if command == "tune":
@@ -104,6 +106,11 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
         raise UsageError("--resume needs --out, the file to go on with.")
     _require_one_search(request)
     return request
+
+
+def _filed_models(given: object) -> list[Any]:
+    """A folder may be named 1000."""
+    return [str(one) if type(one) is int else one for one in parse.listed(given)] if given else []
 
 
 def _require_one_search(request: Request) -> None:
@@ -135,21 +142,3 @@ def _require_one_variant(request: Request) -> None:
     if several or len(request.models) > 1:
         what = f"value for {several[0]}" if several else "model"
         raise UsageError(f"profile takes one {what}. `stepbench run --trace DIR` traces each row of a grid.")
-
-
-def _read_config(path: Path, known: list[str]) -> dict[str, Any]:
-    try:
-        content = yaml.safe_load(read_text(path)) or {}
-    except (yaml.YAMLError, RecursionError) as error:
-        raise UsageError(f"{path} is not valid YAML: {summary(error, 300)}") from None
-    if not isinstance(content, dict):
-        raise UsageError(f"{path} must hold lines of the form `batch: [4, 8]`.")
-    options = {}
-    for key, value in content.items():
-        name = parse.word(key).lstrip("-").replace("-", "_")
-        name = "models" if name == "model" else name
-        if name not in known:
-            raise UsageError(f"{path}: {unknown('key', key, known)}")
-        if value is not None:
-            options[name] = parse.listed(value) if name == "models" else value
-    return options

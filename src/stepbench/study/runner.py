@@ -26,7 +26,7 @@ class Study(GridStudy):
     def _carry_out(self, launcher: Launcher, facts: Facts, planned: list[Planned]) -> None:
         self._durations = Durations()
         self._input_errors: list[str | None] = []
-        earlier = self._out.resumable(self.results, {entry.id for entry in planned}) if self._out else None
+        earlier = self._out.resumable(self.results, planned) if self._out else None
         ledger = Ledger(self.results, planned, self._settings.rounds, earlier)
         self.planned_rows = ledger.rows
         self._listener.planned(ledger.rows)

@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from stepbench.axes import shape
+from stepbench.core import parse
 from stepbench.core.errors import UsageError, summary, unknown
 from stepbench.core.files import short_digest
 from stepbench.core.job import ModelFacts
@@ -33,6 +34,7 @@ def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed
     for name, parameter in named.items():
         if parameter.default is parameter.empty and name not in (*_PROVIDED, *overrides):
             raise UsageError(f"{spec.name} needs a value for {name}. Give it with --set {name}=VALUE.")
+    parse.require_switches(overrides, {name: one.default for name, one in named.items()}, spec.name)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(build_fn).parameters.values())
     set_keys = None if takes_any else [name for name in named if name not in _PROVIDED]
     source = getattr(_import(spec.location), "__file__", None)

@@ -8,10 +8,12 @@ from torch import nn
 from torch.nn import functional
 
 from stepbench.axes import precision, shape
+from stepbench.core import parse
 from stepbench.core.errors import UsageError, summary, unknown
 from stepbench.core.extras import import_extra
 from stepbench.core.files import short_digest
 from stepbench.core.job import ModelFacts
+from stepbench.core.limits import require_buildable
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.presets import PRESETS
 from stepbench.core.results import Variant
@@ -26,8 +28,10 @@ _OWN_FLAGS = ("self", "img_size", "device", "dtype")
 
 def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed: bool) -> ModelFacts:
     plain = _empty(spec, {})
-    keys = _settable_keys(plain)
-    changes = {key: value for key, value in overrides.items() if key in keys}
+    defaults = _settable(plain)
+    changes = {key: value for key, value in overrides.items() if key in defaults}
+    parse.require_switches(changes, defaults, spec.name)
+    require_buildable(changes)
     model = _empty(spec, changes) if changes else plain
     if fed and settings.weights == "pretrained" and not _timm().models.is_model_pretrained(_name(spec)):
         raise UsageError(f"timm has no pretrained weights for {_name(spec)}. Use --weights random.")
@@ -35,7 +39,7 @@ def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed
     return ModelFacts(
         digest=short_digest(repr(plain).encode()),
         defaults={"batch": batch, "image_size": model.pretrained_cfg["input_size"][-1]} if fed else {},
-        set_keys=keys,
+        set_keys=list(defaults),
         attention=attention_implementation(model) if fed else None,
         module_names=parameter_names(model),
     )
@@ -103,12 +107,12 @@ def _empty(spec: ModelSpec, arguments: dict[str, Any]) -> Any:
         raise UsageError(f"cannot build {spec.name}{changed}: {summary(error)}") from error
 
 
-def _settable_keys(model: nn.Module) -> list[str]:
-    """The arguments of its class, and of those that it passes further ones on to."""
-    keys: dict[str, None] = {}
+def _settable(model: nn.Module) -> dict[str, Any]:
+    """The arguments of its class, and of those that it passes further ones on to, with their defaults."""
+    keys: dict[str, Any] = {}
     for cls in type(model).__mro__[: type(model).__mro__.index(nn.Module)]:
         parameters = inspect.signature(cls.__init__).parameters.values()  # type: ignore[misc]
-        keys |= {p.name: None for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
+        keys |= {p.name: p.default for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)}
         if not any(p.kind is p.VAR_KEYWORD for p in parameters):
             break
-    return [key for key in keys if key not in _OWN_FLAGS]
+    return {key: default for key, default in keys.items() if key not in _OWN_FLAGS}

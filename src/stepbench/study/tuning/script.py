@@ -8,7 +8,7 @@ from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Row
 from stepbench.core.settings import Settings
 from stepbench.study.tuning.script_step import step_lines
-from stepbench.study.tuning.source import call, literals, with_kernels, within
+from stepbench.study.tuning.source import call, identifier, literals, with_kernels, within
 
 _SHAPE = ("batch", "seq", "image_size", "audio_seconds", "padding")
 _LEAST_WARMUP = 3
@@ -81,7 +81,7 @@ def _adapt(row: Row) -> Iterator[str]:
     if switched := row.observed.get("checkpointed"):
         for name in switched["models"]:
             part = f"model.get_submodule({name!r})" if name else "model"
-            yield f"{part}.{switched['switch']}({{'use_reentrant': False}})"
+            yield f"{part}.{identifier(switched['switch'])}({{'use_reentrant': False}})"
             yield f"{part}.disable_input_require_grads()  # only the reentrant kind needs them"
     if blocks := row.observed.get("blocks"):
         yield f"parents = map(model.get_submodule, {blocks['parents']!r})"
@@ -102,7 +102,8 @@ def _optimizer(row: Row) -> Iterator[str]:
     keywords = literals({key: tuple(value) if isinstance(value, list) else value for key, value in values})
     if (is_compiled := row.variant["optimizer_impl"] == "compiled") and "lr" in keywords:
         keywords["lr"] = f"torch.tensor({keywords['lr']}, device=weights[0].device)"
-    yield call(f"optimizer = {made['class']}", ["weights"], keywords)
+    package = "apex.optimizers" if row.variant["optimizer_impl"] == "apex" else "torch.optim"
+    yield call(f"optimizer = {package}.{identifier(made['class'].rpartition('.')[2])}", ["weights"], keywords)
     yield from ["optimizer.step = torch.compile(optimizer.step)"] * is_compiled
 
 

@@ -1,12 +1,20 @@
-"""Pieces of Python source. Every value goes in through repr, so that none can become code."""
+"""Pieces of Python source. Values go in through repr and names through `identifier`, so none is code."""
 
 import textwrap
 from collections.abc import Mapping
 from typing import Any
 
 from stepbench.axes import attention
+from stepbench.core.errors import UsageError
 
 _WIDTH = 100
+
+
+def identifier(text: str) -> str:
+    """After --resume, a name may have come from a file."""
+    if not text.isidentifier():
+        raise UsageError(f"the results give {text!r} as a name, so no script is written from them.")
+    return text
 
 
 def literals(values: Mapping[str, Any]) -> dict[str, str]:
@@ -14,7 +22,7 @@ def literals(values: Mapping[str, Any]) -> dict[str, str]:
 
 
 def call(start: str, arguments: list[str], keywords: Mapping[str, str]) -> str:
-    words = [*arguments, *(f"{key}={value}" for key, value in keywords.items())]
+    words = [*arguments, *(f"{identifier(key)}={value}" for key, value in keywords.items())]
     if len(line := f"{start}({', '.join(words)})") <= _WIDTH:
         return line
     return "\n".join([f"{start}(", *(f"    {word}," for word in words), ")"])

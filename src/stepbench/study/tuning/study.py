@@ -64,7 +64,7 @@ class TuneStudy(GridStudy):
         )
         self.results.settings["memory_budget"] = self._goal.peak_cap
         self._note_caps(facts)
-        earlier = self._out.resumable(self.results, set(self._choices)) if self._out else None
+        earlier = self._out.resumable(self.results, planned) if self._out else None
         if self._settings.dry_run:
             return
         preload_for_rows(self._request, launcher, any(is_costly(entry.variant) for entry in planned))

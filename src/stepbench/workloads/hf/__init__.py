@@ -58,7 +58,10 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
     model = weights.construct(spec, config, task, variant, settings, device, warnings)
     if (named := tasks.named_classes(config)) and type(model).__name__ not in named:
         warnings.append(f"its config names {named[0]}, and it was trained as {type(model).__name__}.")
-    warnings += _caveats(config, settings)
+    warnings += [
+        *configs.misspelt_keys(spec, config, settings.trust_remote_code),
+        *_caveats(config, settings),
+    ]
     # Left unset, it is looked up with a logger call that breaks the compiled graph.
     if task is tasks.CAUSAL and getattr(model, "loss_type", "") is None:
         model.loss_type = "ForCausalLM"

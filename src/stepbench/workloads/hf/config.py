@@ -1,8 +1,9 @@
 """A transformers config from a preset, a file or the Hub, with `--set` applied."""
 
 import copy
-import json
+import dataclasses
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,8 @@ from transformers import CONFIG_MAPPING
 from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
 from stepbench.core.errors import UsageError, nearest, summary, unknown
-from stepbench.core.files import read_text
+from stepbench.core.files import read_json
+from stepbench.core.limits import MODEL_CONFIG_BYTES, require_buildable, require_shallow
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.presets import PRESETS
 from stepbench.workloads.hf.text import configs_within
@@ -38,6 +40,8 @@ def load(spec: ModelSpec, overrides: dict[str, Any], trust_remote_code: bool, re
         if key.rpartition(".")[2] == "image_size":
             raise UsageError(f"choose {key} with --image-size, not with --set.")
     config_class, fields = _source(spec, trust_remote_code, refresh)
+    require_buildable(fields)
+    require_buildable(overrides)
     try:
         plain = config_class.from_dict(copy.deepcopy(fields))
         known = set(settable_keys(plain))
@@ -66,6 +70,25 @@ def settable_keys(config: Any) -> list[str]:
         for key in settable_keys(part)
     ]
     return [key for key in own + nested if key.rpartition(".")[2] not in _OWN_FLAGS]
+
+
+def misspelt_keys(spec: ModelSpec, config: Any, trust_remote_code: bool) -> Iterator[str]:
+    """Warnings. transformers takes any key, and gives the one that was meant its default."""
+    if spec.kind in ("folder", "config"):
+        yield from _misspelt(_source(spec, trust_remote_code, refresh=False)[1], config)
+
+
+def _misspelt(fields: dict[str, Any], config: Any) -> Iterator[str]:
+    declared = {field.name: field.name for field in dataclasses.fields(config)} | config.attribute_map
+    given = {declared.get(key) for key in fields}
+    unset = [key for key, field in declared.items() if field not in given]
+    for key, value in fields.items():
+        if isinstance(value, dict) and hasattr(part := getattr(config, key, None), "sub_configs"):
+            yield from _misspelt(value, part)
+        # Tokens' names differ by a letter, and old configs have many that are no longer declared.
+        is_stray = key not in declared and key in vars(config) and not key.endswith("_token_id")
+        if is_stray and (meant := nearest(key, unset, cutoff=0.9)):
+            yield f"its config has {key!r}, which {type(config).__name__} lacks. Did you mean {meant!r}?"
 
 
 def _assign(fields: dict[str, Any], plain: Any, key: str, value: Any) -> None:
@@ -120,7 +143,7 @@ def _source(spec: ModelSpec, trust_remote_code: bool, refresh: bool) -> tuple[An
     path = path / "config.json" if path.is_dir() else path
     fields = _read(path)
     model_type = fields.get("model_type")
-    has_own_code = "AutoConfig" in (fields.get("auto_map") or {})
+    has_own_code = isinstance(fields.get("auto_map"), dict) and "AutoConfig" in fields["auto_map"]
     if has_own_code and trust_remote_code:
         where = spec.location if spec.kind == "hub" else str(path.parent)
         try:
@@ -137,13 +160,12 @@ def _source(spec: ModelSpec, trust_remote_code: bool, refresh: bool) -> tuple[An
 
 
 def _read(path: Path) -> dict[str, Any]:
-    text = read_text(path)
-    try:
-        fields = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{path} is cut short or is not JSON: {error}") from None
+    fields = read_json(path, MODEL_CONFIG_BYTES)
+    require_shallow(fields, str(path))
     if not isinstance(fields, dict):
         raise UsageError(f"{path} is not a transformers config: it is not a JSON object.")
+    # It saves infinity as an object, and undoes that only where it reads the file itself.
+    fields = transformers.PreTrainedConfig._decode_special_floats(fields)
     # The axes decide these, whatever the checkpoint was saved with.
     return {key: value for key, value in fields.items() if key not in _OWN_FLAGS}
 
