@@ -4,6 +4,7 @@ python benchmarks/reports.py
 """
 
 import random
+import resource
 import statistics
 import subprocess
 import sys
@@ -19,8 +20,8 @@ from stepbench.core.summary import summarize
 from stepbench.study.compare import compare
 
 SAMPLE = Path(__file__).parents[1] / "tests" / "core" / "format-1-run.json"
-SIZES, FORMS, REPEATS = (500, 1000, 2000), ("terminal", "html", "md", "csv"), 3
-MOST_SECONDS, MOST_GROWTH = 10, 2.5  # at the largest size, and over half that size
+SIZES, FORMS, REPEATS = (500, 2000), ("terminal", "html", "md", "csv"), 3
+MOST_SECONDS, MOST_GROWTH = 10, 4  # of the larger size, and over the smaller
 GRIDS = {
     "groups of 4": lambda place: {
         "batch": 1 + place // 40,
@@ -63,13 +64,18 @@ def made_up(grid, count):
     return results
 
 
+def cpu_seconds():
+    return sum(resource.getrusage(resource.RUSAGE_CHILDREN)[:2])
+
+
 def seconds(file, form):
+    """By the clock, and of CPU time, which a busy machine changes less."""
     out = [] if form == "terminal" else ["--out", file.with_suffix(f".{form}")]
-    start = time.perf_counter()
+    start, busy = time.perf_counter(), cpu_seconds()
     subprocess.run(
         [sys.executable, "-m", "stepbench", "report", file, *out], check=True, stdout=subprocess.DEVNULL
     )
-    return time.perf_counter() - start
+    return time.perf_counter() - start, cpu_seconds() - busy
 
 
 def main():
@@ -81,9 +87,12 @@ def main():
                 made_up(grid, count).save(file)
             print(f"{name}: {SIZES} rows, up to {files[-1].stat().st_size / 1e6:.0f} MB")
             for form in FORMS:
-                times = [statistics.median(seconds(file, form) for _ in range(REPEATS)) for file in files]
-                print(f"  {form:8}", *(f"{one:5.1f} s" for one in times), flush=True)
-                missed |= times[-1] > min(MOST_SECONDS, MOST_GROWTH * times[-2])
+                runs = [[seconds(file, form) for _ in range(REPEATS)] for file in files]
+                (_, small), (wall, large) = (map(statistics.median, zip(*own, strict=True)) for own in runs)
+                print(
+                    f"  {form:8} CPU {small:.1f} s and {large:.1f} s; by the clock {wall:.1f} s", flush=True
+                )
+                missed |= wall > MOST_SECONDS or large > MOST_GROWTH * small
     return missed
 
 

@@ -193,7 +193,8 @@ def test_a_mismatching_row_is_a_winner_in_no_form(write):
         "faster",
         "mismatch",
     ] * 2
-    assert write("md", results).count("| faster |") == 2
+    markdown = write("md", results)
+    assert markdown.count("| faster |") == markdown.count("~~ | mismatch |") == 2
     drawn = figures(results)
     assert [(bar.verdict, bar.failed) for bar in drawn["Time by phase"].bars[0].bars][2] == ("mismatch", True)
     assert [point.failed for point in drawn["Time against memory"].plots[0].points] == [False, False, True]

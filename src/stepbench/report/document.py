@@ -25,6 +25,11 @@ class Column(NamedTuple, Generic[T]):
     numeric: bool = False  # it holds figures, though it is aligned left
     in_full: Callable[[T], str] | None = None  # where the cell is shortened
 
+    def is_void(self, item: T) -> bool:
+        """A figure of a row that failed the check, which reports strike out."""
+        is_figure = self.numeric or (self.justify == "right" and self.header != "#")
+        return is_figure and isinstance(item, Row) and item.failed_check
+
 
 class Sparkline(str):
     """A curve in block characters. A page leaves it out, since it draws the curve."""

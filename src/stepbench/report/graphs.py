@@ -57,15 +57,16 @@ def graph_document(results: Results) -> Document:
 
 
 def _summary(traced: Sequence[tuple[Row, Graph]], labels: Labels) -> str:
-    if not traced:
-        return "No row could be traced."
+    failed = " of those that passed the check" * any(row.failed_check for row, _ in traced)
+    if not (traced := [pair for pair in traced if not pair[0].failed_check]):
+        return "No row was traced and passed the check." if failed else "No row could be traced."
     if len(groups([row for row, _ in traced])) > 1:
         least, most = (size(end(graph.peak_bytes for _, graph in traced)) for end in (min, max))
-        return f"Over {len(traced):,} traced steps, the predicted peak runs from {least} to {most}."
+        return f"Over {len(traced):,} traced steps{failed}, the predicted peak runs from {least} to {most}."
     row, graph = min(traced, key=lambda pair: pair[1].peak_bytes)
     who = "The step peaks at"
     if len(labels) > 1:
-        who = f"Row {labels.number(row.id)} ({labels.variant(row)}) has the lowest predicted peak:"
+        who = f"Row {labels.number(row.id)} ({labels.variant(row)}) has the lowest predicted peak{failed}:"
     peak = f"{size(graph.peak_bytes)}{' by prediction' * (len(labels) == 1)}"
     measured = f" ({size(row.memory.peak_bytes)} measured)" if row.memory.peak_bytes else ""
     budget = f" Without its budget it would be {size(graph.plain_peak_bytes)}."

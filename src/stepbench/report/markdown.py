@@ -4,7 +4,7 @@ import textwrap
 from collections.abc import Iterator, Sequence
 
 from stepbench.report.document import Block, Code, Notes, Paragraph, Table
-from stepbench.report.markdown_text import code_block, escape, table
+from stepbench.report.markdown_text import Struck, code_block, escape, table
 from stepbench.report.outline import NO_COMMAND, Report
 
 
@@ -52,5 +52,7 @@ def _tables(block: Table) -> Iterator[str]:
     for section in block.briefly():
         if block.section_title:
             yield f"**{escape(block.section_title(section[0]))}**"
-        lines = ([column.cell(item) for column in columns] for item in section)
+        lines = (
+            [(Struck if one.is_void(item) else str)(one.cell(item)) for one in columns] for item in section
+        )
         yield table([column.header for column in columns], lines, right)

@@ -14,6 +14,10 @@ _ENTITIES = str.maketrans({"<": "&lt;", "&": "&amp;"})  # not every renderer tak
 _LIST_MARK = re.compile(r"^(\d*)([-+=]|(?<=\d)[.)](?= |$))")
 
 
+class Struck(str):
+    """A table's cell that is struck out."""
+
+
 def escape(text: str) -> str:
     """On one line, and safe in a table's cell, a heading, a list's item or a paragraph."""
     return "<br>".join(_line(line.strip()) for line in printable(text).strip().split("\n"))
@@ -31,8 +35,12 @@ def _line(text: str) -> str:
 def table(headers: Sequence[str], lines: Iterable[Sequence[str]], right: Collection[int] = ()) -> str:
     """It escapes every cell. `right` holds the positions of the columns that are aligned right."""
     rule = ["--:" if place in right else ":--" for place in range(len(headers))]
-    cells = [map(escape, headers), rule, *(map(escape, line) for line in lines)]
+    cells = [map(escape, headers), rule, *(map(_cell, line) for line in lines)]
     return "\n".join(f"| {' | '.join(line)} |" for line in cells)
+
+
+def _cell(text: str) -> str:
+    return f"~~{escape(text)}~~" if text and isinstance(text, Struck) else escape(text)
 
 
 def code_block(text: str, language: str = "") -> str:

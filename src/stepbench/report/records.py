@@ -85,7 +85,9 @@ def _fields(row: Row, results: Results, compared_with: set[str], unfinished: set
 
 
 def _axis(name: str, value: Any) -> tuple[str, Any]:
-    return ("memory_budget_bytes" if name == "memory_budget" else name), value
+    if name == "memory_budget":
+        return "memory_budget_bytes", None if value == "off" else value
+    return name, value
 
 
 def _each(pattern: str, values: Mapping[str, Any] | None) -> Fields:

@@ -27,8 +27,8 @@ def _figures(results: Results, document: Document) -> Iterator[Figure]:
         yield from watch_figures(rows)
     elif results.command == "estimate":
         capacity = results.environment.get("device_bytes")
-        if rows:
-            yield peak_figure(rows, labels, capacity)
+        if split := [row for row in rows if row.memory.at_peak]:
+            yield peak_figure(split, labels, capacity)
         yield from curve_figures(rows, labels, capacity)
     else:
         if traced := [row for row in rows if row.graph]:

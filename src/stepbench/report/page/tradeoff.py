@@ -52,7 +52,8 @@ def trials_figure(
     plots = []
     if len(trials) > 1:
         plots = [_plot("", trials, labels, name, lambda row: paints.get(row.id, "other"), tuning.frontier)]
-    caption = f"{_HOW_TO_READ} The line is the frontier. Trials are short: only the proof has a verdict."
+    caption = f"{_HOW_TO_READ} Trials are short: only the proof has a verdict."
+    caption += " The line is the frontier." * (len(tuning.frontier) > 1)
     legend = _used([_OF_VERDICT[0], leader, Key("other trials", "other")], plots)
     return Figure(_TITLE, caption, legend, plots=plots, across=1)
 
