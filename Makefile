@@ -8,7 +8,8 @@ demo: $(VENV)/installed
 	HF_HUB_OFFLINE=1 $(BIN)/stepbench run mini-llama --seq 512 --attention eager,sdpa --checkpointing off,on
 
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/python -m compileall -q src
+	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

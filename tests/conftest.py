@@ -16,8 +16,29 @@ from stepbench.study.runner import Study
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
 
+# The file that restarts the shared server comes first, while that has little to import. Then the longest, so
+# that both of pytest's workers end together.
+FIRST = (
+    "tests/study/test_failures.py",
+    "tests/parallel/test_rows.py",
+    "tests/watch/test_command.py",
+    "tests/worker/test_rows.py",
+    "tests/fast/test_training.py",
+    "tests/cli/test_main.py",
+    "tests/forecast/test_accuracy.py",
+    "tests/graph/",
+    "tests/study/test_check.py",
+    "tests/study/test_estimates.py",
+    "tests/workloads/",
+    "tests/parallel/",
+    "tests/watch/",
+    "tests/test_optim.py",
+    "tests/tuning/",
+)
+
 
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: [*map(item.nodeid.startswith, FIRST), True].index(True))
     needing = [item for item in items if item.get_closest_marker("gpu")]
     if needing and not _has_gpu():
         for item in needing:
@@ -32,6 +53,8 @@ def _has_gpu():
 
 if not _has_gpu():  # here, since it must come before Triton is imported
     os.environ["TRITON_INTERPRET"] = "1"
+# Scalar code. In each row's empty cache, Inductor would first build a probe for every vector extension.
+os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -44,6 +67,8 @@ def _imports_out_of_the_collectors_way():
 @pytest.fixture(scope="session")
 def launcher():
     with Launcher() as shared:
+        if not _has_gpu():
+            shared.preload(["quick_workers"])
         yield shared
 
 

@@ -4,7 +4,9 @@ from helpers import user, verdicts
 
 @pytest.mark.parametrize("model", ["mini-gpt2", "mini-llama", "mini-bert"])
 def test_honest_precisions_and_kernels_match(run, model):
-    results = run(model, batch=2, precision="fp32,bf16-mixed,bf16-true", attention="eager,sdpa", padding=0.3)
+    results = run(
+        model, batch=2, seq=32, precision="fp32,bf16-mixed,bf16-true", attention="eager,sdpa", padding=0.3
+    )
     assert verdicts(results) == ["match"] * 6
     assert all(row.check.loss and row.check.gradients and row.check.update for row in results.rows[1:])
     assert results.rows[1].check.gradients.typical_tolerance < 1e-3

@@ -10,7 +10,9 @@ from hypothesis import strategies as st
 
 import stepbench
 from stepbench.core import gpus, parse
+from stepbench.core.model_spec import parse_model
 from stepbench.core.results import Memory, Row
+from stepbench.core.settings import Settings
 from stepbench.study import foresight, grid
 from stepbench.study.estimator import Estimator
 from stepbench.study.max_batch import largest_batch
@@ -18,6 +20,17 @@ from stepbench.study.request import make_request
 from stepbench.study.survey import survey
 
 LONG = {"batch": 64, "seq": 1024}
+
+
+@pytest.fixture
+def is_too_large(launcher):
+    """For a row with changes. `estimate` would go on to search for remedies."""
+
+    def check(row, gpu_memory, **changes):
+        estimator = Estimator(launcher, Settings(), gpus.target(None, parse.memory_size(gpu_memory)))
+        return estimator.row(parse_model(row.model), row.variant | changes).fits in ("marginal", "no")
+
+    return check
 
 
 def test_fits_is_marginal_between_the_peak_and_the_whole_process(estimate):
@@ -28,13 +41,12 @@ def test_fits_is_marginal_between_the_peak_and_the_whole_process(estimate):
     assert [bool(row.remedies) for row in rows] == [True, True, False]
 
 
-def test_the_largest_batch_fits_and_the_next_does_not(estimate):
+def test_the_largest_batch_fits_and_the_next_does_not(estimate, is_too_large):
     results = estimate("mini-llama", seq=1024, gpu_memory="2GB", max_batch=True)
     (row,) = results.rows
     assert row.variant["batch"] == row.max_batch > 10
-    rows = estimate("mini-llama", seq=1024, gpu_memory="2GB", batch=[row.max_batch, row.max_batch + 1]).rows
-    assert [one.fits == "yes" for one in rows] == [True, False]
-    assert rows[0].id == row.id
+    (same,) = estimate("mini-llama", seq=1024, gpu_memory="2GB", batch=row.max_batch).rows
+    assert (same.id, same.fits) == (row.id, "yes") and is_too_large(row, "2GB", batch=row.max_batch + 1)
     assert f"sure to fit is {row.max_batch}." in rendered(results)
 
 
@@ -52,32 +64,26 @@ def test_the_search_is_exact_and_short(limit, start, flat_until):
     assert len(tried) <= 22
 
 
-def test_each_remedy_fits_and_the_mildest_comes_first(estimate):
+def test_each_remedy_fits_and_the_mildest_comes_first(estimate, is_too_large):
     options = {**LONG, "attention": "eager", "gpu_memory": "3GB"}
     (row,) = estimate("mini-llama", **options).rows
     assert row.fits == "no"
     assert row.remedies[0].changes == {"attention": "sdpa"}
     split = row.remedies[1].changes
     assert split["batch"] * split["accumulate"] == 64
-    assert estimate("mini-llama", **options | {"batch": 2 * split["batch"]}).rows[0].fits != "yes"
+    assert is_too_large(row, "3GB", batch=2 * split["batch"])
     for remedy in row.remedies:
         (changed,) = estimate("mini-llama", **options | remedy.changes).rows
         assert (changed.fits, changed.memory.peak_bytes) == ("yes", remedy.peak_bytes)
 
 
-def test_changes_are_combined_only_as_far_as_needed(estimate):
+def test_changes_are_combined_only_as_far_as_needed(estimate, is_too_large):
     options = {"batch": 1, "seq": 1024, "set": "vocab_size=1000", "gpu_memory": "2.68GB"}
     (row,) = estimate("gpt2", **options, attention="eager", optimizer_impl="foreach").rows
     mildest, *others = row.remedies
     assert len(mildest.changes) > 1
     for name in mildest.changes:
-        fewer = {
-            "attention": "eager",
-            "optimizer_impl": "foreach",
-            **mildest.changes,
-            name: row.variant[name],
-        }
-        assert estimate("gpt2", **options, **fewer).rows[0].fits != "yes"
+        assert is_too_large(row, "2.68GB", **mildest.changes | {name: row.variant[name]})
     assert [remedy.same_mathematics for remedy in (mildest, *others)] == [True] + [False] * len(others)
 
 
