@@ -10,7 +10,7 @@ from rich.console import Console
 from stepbench.core.results import Results, Row
 from stepbench.core.watch_protocol import StepReport
 from stepbench.core.watched import Watch
-from stepbench.report.watch import print_watch
+from stepbench.report.terminal import print_results
 from stepbench.study.watched_steps import MOST_SAMPLES, WatchedSteps
 
 MB = 10**6
@@ -37,7 +37,7 @@ def row_of(reports):
 
 def text_of(row):
     output = io.StringIO()
-    print_watch(Results(command="watch", rows=[row]), Console(file=output, width=80))
+    print_results(Results(command="watch", rows=[row]), Console(file=output, width=80))
     assert max(map(len, output.getvalue().splitlines())) <= 80
     return " ".join(output.getvalue().split())
 

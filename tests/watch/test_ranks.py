@@ -6,10 +6,11 @@ import random
 import pytest
 from rich.console import Console
 
+from stepbench.core.consistency import problems
 from stepbench.core.results import Results, Row
 from stepbench.core.watch_protocol import STEP_PHASES, StepReport
 from stepbench.core.watched import Watch
-from stepbench.report.watch import print_watch
+from stepbench.report.terminal import print_results
 from stepbench.study.watch_stragglers import mark_stragglers
 from stepbench.study.watched_steps import WatchedSteps
 
@@ -40,7 +41,9 @@ def named(rows):
 
 def text_of(rows):
     output = io.StringIO()
-    print_watch(Results(command="watch", rows=rows), Console(file=output, width=80))
+    results = Results(command="watch", rows=rows)
+    assert list(problems(results)) == []  # or it could not be opened again
+    print_results(results, Console(file=output, width=80))
     assert max(map(len, output.getvalue().splitlines())) <= 80
     return " ".join(output.getvalue().split())
 

@@ -81,8 +81,8 @@ def execute(arguments: argparse.Namespace) -> int:
 
     from stepbench.core.torchrun import Torchrun
     from stepbench.report.labels import printable
+    from stepbench.report.terminal import print_results
     from stepbench.report.wandb_log import log_or_warn, require_wandb
-    from stepbench.report.watch import print_watch
     from stepbench.study.out_file import OutFile
     from stepbench.study.watch import WatchStudy, require_script
     from stepbench.study.watch_ranks import watch_rank
@@ -113,7 +113,7 @@ def execute(arguments: argparse.Namespace) -> int:
             console = Console(highlight=False, stderr=not leads)
             with console:  # in one write, since ranks share a terminal
                 console.print()
-                print_watch(results, console)
+                print_results(results, console)
 
     study = WatchStudy(script, theirs, steps, warmup, torchrun)
     if torchrun:

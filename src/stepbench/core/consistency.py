@@ -12,7 +12,7 @@ Problems = Iterator[tuple[str, str]]  # the place, and what is wrong there
 _LARGEST = 1e100  # far beyond any figure, and small enough to multiply
 _USERS_OWN = ("variant", "optimizer_call", "space", "changes", "settings", "training_arguments")
 _LINE_CHARACTERS = 96  # of a fingerprint's table: 18 float32 in base64
-_NUMBER, _TEXT = (int, float), (str,)
+_NUMBER, _TEXT = (float, int), (str,)
 _NAMES = {str: "text", int: "a whole number", float: "a number", dict: "an object", list: "a list"}
 
 
@@ -22,13 +22,12 @@ def _all(kind: tuple[type, ...], names: str) -> dict[str, tuple[type, ...]]:
 
 # The format leaves these objects open, so that a release can add keys. Those that are read have a type.
 _VARIANT = {
-    **_all((int,), "world_size accumulate"),
-    **_all(_NUMBER, "batch seq image_size audio_seconds padding"),
+    **_all(_NUMBER, "batch seq image_size audio_seconds padding world_size accumulate"),
     **_all(_TEXT, "phases precision attention compile parallel optimizer optimizer_impl train"),
     **_all(_TEXT, "checkpointing loss"),
     **_all((dict,), "optimizer_arg set"),
-    "clip": (*_TEXT, *_NUMBER),
-    "memory_budget": (str, int),
+    "clip": (*_NUMBER, str),
+    "memory_budget": (int, str),
 }
 _OBSERVED = {
     **_all((int,), "rank traced_rank tensors nccl_allowance_bytes"),
@@ -37,10 +36,9 @@ _OBSERVED = {
     **_all((list,), "optimizers not_asked_for"),
 }
 _ENVIRONMENT = {
-    **_all((int,), "device_bytes ram_bytes cpu_cores threads"),
+    **_all(_NUMBER, "device_bytes ram_bytes cpu_cores threads copy_gb_per_s"),
     **_all(_TEXT, "device device_name host started torch"),
     **_all((dict,), "models switches"),
-    "copy_gb_per_s": _NUMBER,
 }
 
 
@@ -87,7 +85,7 @@ def _wild_number(value: Any) -> str | None:
 def _types(place: str, values: Mapping[str, Any], kinds: Mapping[str, tuple[type, ...]]) -> Problems:
     for key, value in values.items():
         if value is not None and key in kinds and not isinstance(value, kinds[key]):
-            yield f"{place}.{key}", f"it must be {' or '.join(_NAMES[kind] for kind in kinds[key])}"
+            yield f"{place}.{key}", f"it must be {_NAMES[kinds[key][0]]}"
 
 
 def _of_row(row: Row) -> Problems:
@@ -98,6 +96,12 @@ def _of_row(row: Row) -> Problems:
     for number, process in enumerate(row.processes):
         if not process.step_ms or min(process.step_ms) < 0:
             yield f"processes.{number}.step_ms", "it must hold times, and none below 0"
+        counts = {
+            tuple(len(times or ()) for times in (one.work_ms, one.passes_ms)) for one in process.ranks or ()
+        }
+        timed = sum(bool(one.step_ms) for one in process.ranks or ())
+        if row.ranks and process.ranks and (timed != len(row.ranks) or len(counts) > 1):
+            yield f"processes.{number}.ranks", "it must hold the same times for each of the row's ranks"
     for name in ("peak_bytes", "reserved_bytes", "process_bytes"):
         if (getattr(row.memory, name) or 0) < 0:
             yield f"memory.{name}", "it must not be below 0"
@@ -110,7 +114,7 @@ def _of_row(row: Row) -> Problems:
             yield "graph.nodes", "they do not match the timeline and the peak's position"
     if row.fingerprint:
         yield from _of_fingerprint("fingerprint", row.fingerprint)
-    if row.straggler is not None and row.straggler not in [rank.rank for rank in row.ranks or ()]:
+    if row.ranks and row.straggler not in [None, *(rank.rank for rank in row.ranks)]:
         yield "straggler", f"the row has no rank {row.straggler}"
 
 
@@ -118,9 +122,15 @@ def _of_fingerprint(place: str, taken: Fingerprint) -> Problems:
     count = len(taken.trainable)
     if not set(taken.trainable) <= set(range(min(len(taken.names), len(taken.sizes)))):
         yield f"{place}.trainable", "it must hold positions in names and sizes"
-    for name in ("gradients", "update", "loop_update"):
-        if (table := getattr(taken, name)) and len(table) != count * _LINE_CHARACTERS:
-            yield f"{place}.{name}", "it must have a line for each trainable tensor"
+    for name in ("start", "gradients", "update", "loop_update"):
+        if (table := getattr(taken, name)) is None:
+            continue
+        lines, rest = divmod(len(table), _LINE_CHARACTERS)
+        if rest or (lines < len(taken.names) if name == "start" else lines not in (count, len(taken.names))):
+            yield f"{place}.{name}", "it must have a line for each tensor"
+    for name in ("gradient_noise", "norm_noise"):
+        if taken.gradients and len(getattr(taken, name) or ()) != count:
+            yield f"{place}.{name}", "it must have a figure for each trainable tensor"
     if taken.single:
         yield from _of_fingerprint(f"{place}.single", taken.single)
 

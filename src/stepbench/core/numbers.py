@@ -1,6 +1,7 @@
 """Figures and sizes in few characters."""
 
 import math
+from collections.abc import Collection, Iterable
 
 
 def figure(value: float) -> str:
@@ -23,3 +24,18 @@ def size(size_bytes: int | None) -> str:
 
 def round_up(count: int, grain: int) -> int:
     return -(-count // grain) * grain
+
+
+def ranges(numbers: Iterable[int]) -> str:
+    """Such as `0, 2–5`."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and number == runs[-1][-1] + 1:
+            runs[-1].append(number)
+        else:
+            runs.append([number])
+    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)
+
+
+def named_ranks(ranks: Collection[int]) -> str:
+    return f"rank{'s' * (len(ranks) > 1)} {ranges(ranks)}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from stepbench.core.numbers import figure
+from stepbench.core.numbers import figure, ranges
 from stepbench.core.results import SINGLE_PROCESS, Row
 from stepbench.report.labels import Labels
 from stepbench.report.ranks import rank_notes
@@ -85,13 +85,3 @@ def left_out(row: Row) -> Iterator[str]:
     for reason in dict.fromkeys(reasons.values()):
         names = [name for name, own in reasons.items() if own == reason]
         yield f"without {', '.join(names)}: {reason}."
-
-
-def ranges(numbers: Sequence[int]) -> str:
-    runs: list[list[int]] = []
-    for number in numbers:
-        if runs and number == runs[-1][-1] + 1:
-            runs[-1].append(number)
-        else:
-            runs.append([number])
-    return ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 2 else ", ".join(map(str, run)) for run in runs)

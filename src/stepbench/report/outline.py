@@ -6,11 +6,11 @@ from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stepbench.core.numbers import size
+from stepbench.core.numbers import ranges, size
 from stepbench.core.results import Results, Row
 from stepbench.report.document import Block, Column, Document, Notes, Table
 from stepbench.report.labels import Labels
-from stepbench.report.notes import failure, ranges
+from stepbench.report.notes import failure
 from stepbench.report.tuning import set_up_names
 from stepbench.report.views import document_of
 

@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from rich.console import Console
-
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import Results, Row, Timing
 from stepbench.core.watch_protocol import STEP_PHASES
@@ -11,12 +9,7 @@ from stepbench.core.watched import Watch
 from stepbench.report import watch_words as words
 from stepbench.report.document import Column, Document, Notes, Table
 from stepbench.report.labels import Labels, machine
-from stepbench.report.printing import print_document
 from stepbench.report.watch_ranks import ranks_document
-
-
-def print_watch(results: Results, console: Console) -> None:
-    print_document(watch_document(results), console)
 
 
 def watch_document(results: Results) -> Document:

@@ -5,7 +5,7 @@ import signal
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from stepbench.core.numbers import figure, size
+from stepbench.core.numbers import figure, named_ranks, size
 from stepbench.core.results import Results, Row
 from stepbench.core.watch_protocol import STEP_PHASES
 from stepbench.core.watched import Growth, Watch
@@ -127,14 +127,7 @@ def _grouped(said: Iterable[tuple[Row, str]], always_name: bool = False) -> list
 
 
 def _ranks(rows: Sequence[Row]) -> str:
-    """Such as `ranks 0, 2–5`."""
-    runs: list[list[int]] = []
-    for rank in sorted(map(_rank, rows)):
-        if runs and runs[-1][-1] == rank - 1:
-            runs[-1][1:] = [rank]
-        else:
-            runs.append([rank])
-    return f"rank{'s' * (len(rows) > 1)} " + ", ".join("–".join(map(str, run)) for run in runs)
+    return named_ranks(list(map(_rank, rows)))
 
 
 def _failures(rows: Sequence[Row]) -> Iterator[str]:

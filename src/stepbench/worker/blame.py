@@ -5,8 +5,7 @@ from collections.abc import Mapping, Sequence
 from pydantic import BaseModel
 
 from stepbench.core.job import Outcome
-
-_MOST_NAMED = 4
+from stepbench.core.numbers import named_ranks
 
 
 class Ending(BaseModel):
@@ -27,12 +26,12 @@ def failure(endings: Sequence[Ending], answers: Mapping[int, Answer], size: int)
     causes = [ending for ending in endings if not ending.lost_a_peer]
     outcome = (causes or endings)[0].outcome
     if not causes and (silent := [rank for rank in range(size) if rank not in answers]):
-        reason = f"{_named(silent)} stopped answering, and the others lost their connection."
+        reason = f"{named_ranks(silent)} stopped answering, and the others lost their connection."
         return Outcome(status="crashed", reason=reason, log=outcome.log)
     if outcome.bad_input:  # the request is at fault
         return outcome
     alike = sorted({ending.rank for ending in endings if ending.outcome.reason == outcome.reason})
-    return outcome.model_copy(update={"reason": f"{_named(alike)}: {outcome.reason}"})
+    return outcome.model_copy(update={"reason": f"{named_ranks(alike)}: {outcome.reason}"})
 
 
 def overdue(
@@ -44,17 +43,11 @@ def overdue(
     behind = [rank for rank in counts if counts[rank] < max(counts.values())]
     moving = any(rank in earlier and earlier[rank].collectives != count for rank, count in counts.items())
     if answers and (silent := [rank for rank in range(size) if rank not in answers]):
-        reason = f"{_named(silent)} did not answer when {limit} ran out."
+        reason = f"{named_ranks(silent)} did not answer when {limit} ran out."
     elif behind and not moving:
-        reason = (
-            f"{_named(behind)} kept the others waiting until {limit} ran out, at {answers[behind[0]].place}."
-        )
+        place = answers[behind[0]].place
+        reason = f"{named_ranks(behind)} kept the others waiting until {limit} ran out, at {place}."
     else:
         where = f" Rank 0 was at {answers[0].place}." if answers else ""
         reason = f"the ranks took longer than {limit}, and none was behind the others.{where}"
     return Outcome(status="timeout", reason=reason)
-
-
-def _named(ranks: Sequence[int]) -> str:
-    more = f" and {len(ranks) - _MOST_NAMED} more" if len(ranks) > _MOST_NAMED else ""
-    return f"rank{'s' * (len(ranks) > 1)} {', '.join(map(str, ranks[:_MOST_NAMED]))}{more}"
