@@ -130,7 +130,14 @@ def test_gradients_are_freed_early_unless_they_are_clipped(clip):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@pytest.mark.parametrize("classes", [500, 5003, 50257])  # CUDA has a kernel for each
+@pytest.mark.parametrize(
+    ("device", "classes"),  # CUDA has a kernel for each
+    [
+        ("cpu", 5003),
+        *(pytest.param("cuda", classes, marks=pytest.mark.gpu) for classes in (500, 5003, 50257)),
+    ],
+    indirect=["device"],
+)
 def test_the_loss_takes_two_copies_of_the_logits(device, classes, dtype):
     def loss_fn(model, x):
         return nn.functional.cross_entropy(model(x), x.argmax(1))
