@@ -84,9 +84,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except OSError as error:
         if error.errno not in _NO_ROOM:
             raise
-        return _fail(
-            f"cannot write {error.filename or 'a temporary file or the output'}: {error.strerror}.", 1
-        )
+        what = error.filename or "a temporary file or the output"
+        return _fail(f"cannot write {what}: {error.strerror}.", 1)
     return status
 
 

@@ -39,7 +39,14 @@ class DoctorJob(BaseModel):
     task: Literal["doctor"] = "doctor"
 
 
-class _ForRanks(BaseModel):
+class _OfARow(BaseModel):
+    settings: Settings
+    id: str
+    model: ModelSpec
+    variant: Variant
+
+
+class _ForRanks(_OfARow):
     """Under torchrun, where the ranks meet."""
 
     torchrun: Torchrun | None = None
@@ -50,10 +57,6 @@ class RowJob(_ForRanks):
     """One process of one row. The task `check` takes the fingerprint and times nothing."""
 
     task: Literal["time", "check"] = "time"
-    settings: Settings
-    id: str
-    model: ModelSpec
-    variant: Variant
     inspect: bool = True  # also measure what is the same in every round: memory, kernels, FLOPs
     fingerprint: bool = False
     cold: bool = True  # the row's compiler caches are still empty
@@ -61,29 +64,17 @@ class RowJob(_ForRanks):
     allocator_bytes: int | None = None  # the most that the timed step may take of a GPU
 
 
-class EstimateJob(BaseModel):
+class EstimateJob(_OfARow):
     task: Literal["estimate"] = "estimate"
-    settings: Settings
-    id: str
-    model: ModelSpec
-    variant: Variant
     target: Target
 
 
-class GraphJob(BaseModel):
+class GraphJob(_OfARow):
     task: Literal["graph"] = "graph"
-    settings: Settings
-    id: str
-    model: ModelSpec
-    variant: Variant
 
 
 class ProfileJob(_ForRanks):
     task: Literal["profile"] = "profile"
-    settings: Settings
-    id: str
-    model: ModelSpec
-    variant: Variant
     given: list[str]  # the axes, and
     flags: list[str]  # the settings, that a remedy's command must repeat
 

@@ -2,9 +2,10 @@
 
 import importlib.util
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from stepbench.core.errors import UsageError, nearest, unknown
 from stepbench.core.presets import ALIASES, PRESETS, TIMM, find_preset
@@ -27,6 +28,10 @@ class ModelSpec:
     function: str | None = None
     listed: bool = False  # then what is wrong with it fails its rows, and not the command
     batch: int | None = None  # its list's
+
+    def with_set(self, overrides: Mapping[str, Any]) -> str:
+        """For a message."""
+        return f"{self.name} with --set {overrides}" if overrides else self.name
 
     @property
     def library(self) -> str | None:

@@ -103,8 +103,7 @@ def _empty(spec: ModelSpec, arguments: dict[str, Any]) -> Any:
         except (RuntimeError, NotImplementedError, TypeError):  # a few read tensors' values as they are built
             return timm.create_model(name, **arguments)
     except Exception as error:
-        changed = f" with --set {arguments}" if arguments else ""
-        raise UsageError(f"cannot build {spec.name}{changed}: {summary(error)}") from error
+        raise UsageError(f"cannot build {spec.with_set(arguments)}: {summary(error)}") from error
 
 
 def _settable(model: nn.Module) -> dict[str, Any]:

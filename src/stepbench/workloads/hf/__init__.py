@@ -31,8 +31,7 @@ def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed
     except UsageError:
         raise
     except Exception as error:
-        changed = f" with --set {overrides}" if overrides else ""
-        raise UsageError(f"cannot build {spec.name}{changed}: {summary(error)}") from error
+        raise UsageError(f"cannot build {spec.with_set(overrides)}: {summary(error)}") from error
 
     max_seq, max_seq_key = shapes.positions(model)
     return ModelFacts(

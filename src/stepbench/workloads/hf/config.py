@@ -53,8 +53,9 @@ def load(spec: ModelSpec, overrides: dict[str, Any], trust_remote_code: bool, re
             _assign(changed_fields, plain, key, copy.deepcopy(wanted[key]))  # configs write into dicts
         config = config_class.from_dict(changed_fields)
     except Exception as error:
-        changed = f" with --set {overrides}" if overrides else ""
-        raise UsageError(f"the config of {spec.name}{changed} is not valid: {summary(error)}") from error
+        raise UsageError(
+            f"the config of {spec.with_set(overrides)} is not valid: {summary(error)}"
+        ) from error
     config.name_or_path = spec.location if spec.kind != "config" else str(Path(spec.location).parent)
     return config
 
@@ -79,7 +80,8 @@ def misspelt_keys(spec: ModelSpec, config: Any, trust_remote_code: bool) -> Iter
 
 
 def _misspelt(fields: dict[str, Any], config: Any) -> Iterator[str]:
-    declared = {field.name: field.name for field in dataclasses.fields(config)} | config.attribute_map
+    names = [*(field.name for field in dataclasses.fields(config)), *config.attribute_map.values()]
+    declared = {name: name for name in names} | config.attribute_map
     given = {declared.get(key) for key in fields}
     unset = [key for key, field in declared.items() if field not in given]
     for key, value in fields.items():
