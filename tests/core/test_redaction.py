@@ -2,7 +2,7 @@ import json
 import time
 
 import pytest
-from helpers import ROOT, simulate, user, variant
+from helpers import ROOT, rendered, simulate, user, variant
 
 import stepbench
 from stepbench.axes import AXES, row_id
@@ -95,6 +95,7 @@ def test_a_watched_scripts_secret_is_in_neither_the_file_nor_the_id(tmp_path):
     old.save(tmp_path / "r.json")
     assert KEY not in (tmp_path / "r.json").read_text() and old.rows[0].id == new.rows[0].id
     assert stepbench.load(tmp_path / "r.json").command_line[-3:] == ["t.py", "--token", HIDDEN]
+    assert "t.py --token '<secret>'" in rendered(old)
     assert KEY[-20:] not in row_id(f"hf_{KEY}", variant())
 
 
@@ -109,6 +110,15 @@ def test_resume_goes_on_with_a_renewed_secret(run, tmp_path):
     assert [*before.processes, after.processes[1]] == after.processes
     assert after.variant["set"] == {"hf_token": "new-sesame"} and "sesame" not in out.read_text()
     assert json.loads(out.read_text())["command_line"][3:5] == ["--set", f"hf_token={HIDDEN}"]
+
+
+def test_a_failure_does_not_quote_a_given_secret(run):
+    (row,) = run(f"{__file__}:refusing", set="api_key=open-sesame").rows
+    assert f"{HIDDEN} is wrong" in row.reason and "sesame" not in row.log
+
+
+def refusing(api_key):
+    raise PermissionError(f"{api_key} is wrong")
 
 
 def test_rows_cannot_differ_in_a_secret_alone():

@@ -7,7 +7,7 @@ import resource
 
 import jsonschema
 import pytest
-from helpers import ROOT, json_values, simulate
+from helpers import ROOT, json_values, rendered, simulate
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -74,6 +74,7 @@ def test_a_bad_file_is_named_for_what_it_is(tmp_path, text, message):
         ("run", "rows.1.variant.set", [1], "must be an object"),
         ("run", "environment.device_name", 100, "must be text"),
         ("optim", "rows.1.fingerprint.update", "AAAA", "a line for each"),
+        ("parallel", "rows.1.processes.0.ranks", [{"step_ms": [1]}], "for each of the row's ranks"),
         ("optim", "geometric_means.0.rows", ["gone"], "no row has"),
         ("graph", "rows.0.graph.timeline", [-1], "between 0 and"),
         ("parallel", "rows.1.straggler", 2, "no rank 2"),
@@ -162,6 +163,16 @@ def test_a_format_1_file_opens_whole_and_fits_the_schema(path, tmp_path):
     assert stepbench.load(path).model_dump(exclude_unset=True) == saved
     stepbench.load(path).save(tmp_path / "again.json")
     assert stepbench.load(tmp_path / "again.json") == stepbench.load(path)
+
+
+@pytest.mark.parametrize("path", SAVED, ids=lambda path: path.stem)
+def test_a_files_text_stays_text_in_the_terminal(path):
+    results, text = stepbench.load(path), "[/b]\x1b[2J:cat:"
+    for row in results.rows:
+        row.model, row.warnings, row.variant["set"]["key"] = text, [text], text
+    results.rows[-1].status, results.rows[-1].reason = "error", text
+    shown = rendered(results)
+    assert "\x1b" not in shown and "[/b]\\x1b[2J:cat:" in shown
 
 
 def test_each_command_has_a_saved_file():

@@ -1,6 +1,7 @@
 """A worker's failure is a row, and nothing is lost or left behind."""
 
 import json
+import shutil
 from pathlib import Path
 
 import psutil
@@ -126,3 +127,12 @@ def test_resume_measures_again_what_has_been_edited(run, tmp_path):
         (row,) = run(f"{source}:build", out=out, resume=True).rows
         assert (row.parameters, len(row.processes)) == (width**2, 1)
     assert stepbench.load(f"{out}.1.bak").rows[0].parameters == 16
+
+
+def test_a_full_temporary_folder_stops_the_run_and_fails_no_row(run, tmp_path, monkeypatch):
+    full = shutil.disk_usage(tmp_path)._replace(free=0)
+    monkeypatch.setattr(shutil, "disk_usage", lambda folder: full)
+    options = {"trouble": ["second-process"], "note": str(tmp_path / "pid")}
+    with pytest.raises(stepbench.StepbenchError, match="set TMPDIR"):
+        run(user("troubled"), set=options, rounds=2, out=tmp_path / "r.json")
+    assert [row.status for row in stepbench.load(tmp_path / "r.json").rows] == ["ok"]

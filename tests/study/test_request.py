@@ -126,6 +126,7 @@ def test_any_config_file_is_read_or_refused_with_a_usage_error(tmp_path_factory,
     [
         ("atention: sdpa", "Did you mean 'attention'"),
         ("batch: [1", "not valid YAML"),
+        ("\n", "is empty"),
         ("- a", "must hold lines"),
         ("batch: many", "batch in .*c.yaml"),
         ("batch: [1", "It may be cut short"),

@@ -10,6 +10,7 @@ import pytest
 import torch
 from helpers import ROOT, variant
 
+from stepbench import Row, UsageError
 from stepbench.core.model_spec import parse_model
 from stepbench.core.settings import Settings
 from stepbench.study.progress import Listener
@@ -133,3 +134,17 @@ def test_from_a_function_to_a_script_through_real_workers(launcher, tmp_path):
     assert results.tuning.lost[results.rows[1].id].startswith("mismatch")
     printed = subprocess.check_output([sys.executable, results.tuning.script, "3"], cwd=tmp_path, text=True)
     assert 10 <= float(re.match(r"[\d.]+", printed)[0]) < 150
+
+
+@pytest.mark.parametrize(
+    "observed",
+    [
+        {"optimizer_call": {"class": "print(1) or torch.optim.SGD()", "keywords": {}}},
+        {"optimizer_call": {"class": "torch.optim.SGD", "keywords": {"lr=print(1), momentum": 0}}},
+        {"checkpointed": {"switch": "eval(); print", "models": [""]}},
+    ],
+)
+def test_a_resumed_file_cannot_put_code_into_the_script(observed):
+    row = Row(id="a", model="gpt2", variant=variant(**ADAM), observed=observed)
+    with pytest.raises(UsageError, match="no script is written"):
+        training_script(row, parse_model("gpt2"), Settings(device="cpu"))

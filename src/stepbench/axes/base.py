@@ -75,7 +75,9 @@ class KeyedAxis(Axis):
 
     def columns(self, value: Any) -> dict[str, str | None]:
         return {
-            key: item if isinstance(item, str) else json.dumps(item, separators=(",", ":"))
+            key: item
+            if isinstance(item, str) and item.isprintable()
+            else json.dumps(item, separators=(",", ":"))
             for key, item in masked(value or {}).items()
         }
 

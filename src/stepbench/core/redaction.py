@@ -91,7 +91,7 @@ class _Redactor:
 
     def _fields(self, record: Any) -> Iterator[tuple[str, Any]]:
         for name, value in record:
-            if value is None or (name in _TABLES and isinstance(value, str)):
+            if not value or name == "processes" or (name in _TABLES and isinstance(value, str)):
                 continue
             if (cleaned := self.clean(value)) is not value and cleaned != value:
                 yield name, cleaned

@@ -4,6 +4,7 @@ import shlex
 from collections.abc import Iterator
 
 from stepbench.core.numbers import figure, size
+from stepbench.core.redaction import masked
 from stepbench.core.results import Row
 from stepbench.core.watched import Growth, Watch
 from stepbench.report.labels import duration
@@ -21,7 +22,7 @@ ACTIVITY = {
 
 
 def title(row: Row) -> str:
-    return f"stepbench watch: {shlex.join([row.model, *row.variant['set']['arguments']])}"
+    return f"stepbench watch: {shlex.join([row.model, *masked(row.variant['set']['arguments'])])}"
 
 
 def phase_notes(watch: Watch) -> Iterator[tuple[str, str]]:

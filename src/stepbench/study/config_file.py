@@ -29,7 +29,9 @@ _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(f"{parse.FRACTION}$"), 
 
 
 def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
-    content = _parse(read_text(path, TYPED_FILE_BYTES), path)
+    if not (text := read_text(path, TYPED_FILE_BYTES)).strip():
+        raise UsageError(f"{path} is empty.")
+    content = _parse(text, path)
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold lines of the form `batch: [4, 8]`.")
     options = {}

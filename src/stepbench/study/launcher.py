@@ -107,7 +107,7 @@ class Launcher:
             self._worker = self._receive()["pid"]
             exit_code = self._receive()["exit"]
             self._worker = None
-            return _read_outcome(folder, exit_code, timeout)
+            return _read_outcome(job, folder, exit_code, timeout)
         except _ServerGone:
             self._stop()
             return Outcome(status="crashed", reason="the process that starts the workers was killed.")
@@ -115,7 +115,7 @@ class Launcher:
             # The times may be done, with only the check left.
             if not (folder / OUTCOME_FILE).exists():
                 raise
-            return _read_outcome(folder, None, timeout)
+            return _read_outcome(job, folder, None, timeout)
         finally:
             if self._worker is not None:
                 self._stop()
@@ -186,7 +186,7 @@ class Launcher:
         shutil.rmtree(self._scratch, ignore_errors=True)
 
 
-def _read_outcome(folder: Path, exit_code: int | None, timeout: float) -> Outcome:
+def _read_outcome(job: Job, folder: Path, exit_code: int | None, timeout: float) -> Outcome:
     if (folder / OUTCOME_FILE).exists():
         outcome = Outcome.model_validate_json((folder / OUTCOME_FILE).read_text(encoding="utf-8"))
     elif exit_code is None:
@@ -197,8 +197,9 @@ def _read_outcome(folder: Path, exit_code: int | None, timeout: float) -> Outcom
         # No fault of the row's, which would lose the rounds that it has, for --resume too.
         if shutil.disk_usage(folder).free < _LEAST_FREE_BYTES:
             raise StepbenchError(f"the disk of {tempfile.gettempdir()} is full. Make room, or set TMPDIR.")
-        outcome.reason = without_secrets(outcome.reason or "")
         outcome.log = _tail(folder / LOG_FILE) or None
+        hidden: list[Any] = without_secrets([job, outcome])  # the job's own too, which an error may quote
+        outcome = hidden[1]
     return outcome
 
 

@@ -57,8 +57,9 @@ class OutFile:
             self._must_set_aside = True
         rows = [row for row in self._earlier.rows if row.model not in edited]
         for row in (*rows, *(self._earlier.tuning.final if self._earlier.tuning else ())):
-            if entry := by_id.get(row.id):  # the file has no secrets
-                row.model, row.variant["set"] = entry.model.name, entry.variant["set"]
+            if entry := by_id.get(row.id):  # the file has no secrets, nor the axes of later releases
+                row.model = entry.model.name
+                row.variant = entry.variant | row.variant | {"set": entry.variant["set"]}
         return self._earlier.model_copy(update={"rows": rows})
 
     def _require_same_run(self, earlier: Results, results: Results, row_ids: Collection[str]) -> None:
