@@ -8,6 +8,7 @@ import argparse
 import itertools
 import json
 import math
+import os
 import random
 import subprocess
 import sys
@@ -114,14 +115,14 @@ def speed(folder):
         for seed, path in enumerate(files):
             large_file(path, count, seed)
         command = [sys.executable, "-X", "importtime", "-m", "stepbench", "diff", *files]
-        began = time.monotonic()
+        began, cpu_before = time.monotonic(), os.times().children_user + os.times().children_system
         done = subprocess.run([*command, "--out", folder / f"{count}.md"], capture_output=True, text=True)
         seconds[count] = time.monotonic() - began
+        cpu = os.times().children_user + os.times().children_system - cpu_before
         assert done.returncode == 1 and f"{count:,} slower" in done.stdout, done.stderr[-2000:]
         assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-        print(
-            f"{count} rows, {files[0].stat().st_size / 1e6:.0f} MB a file: {seconds[count]:.1f} s", flush=True
-        )
+        size = files[0].stat().st_size / 1e6
+        print(f"{count} rows, {size:.0f} MB a file: {seconds[count]:.1f} s, {cpu:.1f} s of CPU", flush=True)
     return seconds[2000] > 10 or seconds[2000] > 5 * seconds[500]
 
 
@@ -175,7 +176,7 @@ def real(folder, count):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--simulations", type=int, default=500)
+    parser.add_argument("--simulations", type=int, default=300)
     parser.add_argument("--real", type=int, metavar="N")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="save the real runs here, and reuse them")
     args = parser.parse_args()

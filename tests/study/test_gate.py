@@ -86,7 +86,7 @@ def test_times_scaled_by_hand_are_caught_however_noisy_the_file(gate, command, s
 
 
 @pytest.mark.parametrize("rounds", [1, 3])
-@pytest.mark.parametrize(("factor", "expected"), [(1, []), (0.5, []), (1.12, []), (1.4, ["slower"])])
+@pytest.mark.parametrize(("factor", "expected"), [(1, []), (0.5, []), (1.12, []), (1.33, ["slower"])])
 def test_on_one_host_a_slowdown_must_exceed_the_limit_and_the_drift(rounds, factor, expected):
     new = measured([10 * factor, 8 * factor], seed=1, rounds=rounds)
     assert regressions(measured(rounds=rounds), new) == [expected] * 2
@@ -160,16 +160,14 @@ def test_a_watched_script_that_now_fails_is_a_regression():
     assert regressions(saved("watch"), new) == [["failed"]]
 
 
-def test_tune_is_held_to_its_winner_and_not_to_the_trials_it_happened_to_make():
+def test_tune_is_not_held_to_what_its_search_happened_to_try_or_pick():
     old, new = saved("tune"), saved("tune")
     new.rows[-1].status = "timeout"
     assert not any(regressions(old, new))
-    new.best.id, new.best.samples_per_step = "another", old.best.samples_per_step * 2
-    new.best.step_ms.median *= 2
-    new.best.memory.peak_bytes *= 2
-    assert not any(regressions(old, new))
     new.best.step_ms.median *= 2
     assert regressions(old, new)[0] == ["slower"]
+    new.best = new.tuning.final[0]  # as when noise keeps the proof from showing the gain
+    assert not any(regressions(old, new))
     new.best = None
     assert regressions(old, new)[0] == ["missing"]
 

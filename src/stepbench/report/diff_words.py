@@ -72,9 +72,11 @@ def verdict(finding: Finding, diff: Diff) -> str:
     limits = ((finding.time, diff.limits.slowdown), (finding.memory, diff.limits.memory_growth))
     if any(change and exceeds(change.ratio, limit) for change, limit in limits):
         return "unclear"
-    if not finding.gated:
-        return "not gated"
-    return "faster" if finding.time and finding.time.high < 1 else "passes"
+    if finding.not_gated:
+        return "partly gated" if finding.gated else "not gated"
+    # A better ratio could as well mean that the baseline has slowed.
+    gained = finding.time and finding.time.high < 1 and not diff.host_differences
+    return "faster" if gained else "passes"
 
 
 def remarks(finding: Finding) -> Iterator[str]:
@@ -120,7 +122,7 @@ def method(diff: Diff) -> Iterator[str]:
     if any(finding.memory for finding in diff.findings):
         yield f"Memory is gated by {kind} (limit {_limit(diff.limits.memory_growth)})."
     if diff.new.tuning:
-        yield "The winners are compared, per sample if they differ, and so are the trials of both searches."
+        yield "The trials that both searches finished are compared, and the winner if it is the same."
 
 
 def caveats(diff: Diff) -> Iterator[str]:

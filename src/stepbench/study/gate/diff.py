@@ -72,15 +72,13 @@ def _judge_times(made: Diff) -> None:
 def _evidence(finding: Finding, made: Diff) -> times.Evidence | None:
     pair = finding.pair
     assert pair.old and pair.new
-    if not (pair.old.step_ms or pair.new.step_ms):
+    if not (pair.same_set_up and (pair.old.step_ms or pair.new.step_ms)):
         return None
-    # With one round, nothing shows how much two processes differ, so that is taken to be the drift too.
-    assumed_noise = math.log1p(made.drift) / math.sqrt(2)
+    # With one round, nothing shows how much two processes differ, so half the drift is assumed.
+    assumed_noise = math.log1p(made.drift) / 2
     found = None
     if not (pair.old.step_ms and pair.new.step_ms):
         why = "it was not measured in both runs"
-    elif not pair.by_time:
-        why = "the search has found another set-up"
     elif not made.host_differences:
         found = times.evidence([pair.old], [pair.new], assumed_noise)
         assert found

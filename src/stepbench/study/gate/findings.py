@@ -58,8 +58,8 @@ def judge_memory(finding: Finding, limit: float, same_capacity: bool) -> None:
     if same_capacity:
         finding.regressions.update(_worse_fit(old, new, limit))
         finding.gated |= bool(old.fits and new.fits)
-    if not finding.pair.by_memory:
-        finding.not_gated.append("its peak is not gated: the search has found another set-up.")
+    if not finding.pair.same_set_up:
+        finding.not_gated.append("its figures are not gated: the search has found another set-up.")
         return
     before, after, drift = old.memory.peak_bytes, new.memory.peak_bytes, 0.0
     if not (before or after):

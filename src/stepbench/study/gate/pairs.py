@@ -15,14 +15,17 @@ class Pair:
     new: Row | None
     baselines: tuple[Row, Row] | None = None  # the old row's baseline, in both results
     winner: bool = False  # of `tune`
-    by_time: bool = True  # these two are off where a search has found another set-up
-    by_memory: bool = True
 
     @property
     def row(self) -> Row:
         row = self.new or self.old
         assert row
         return row
+
+    @property
+    def same_set_up(self) -> bool:
+        """A search may have found another. Its figures then differ by the search's choice, or its luck."""
+        return bool(self.old and self.new and self.old.id == self.new.id)
 
 
 def pair_rows(old: Results, new: Results) -> list[Pair]:
@@ -37,7 +40,7 @@ def pair_rows(old: Results, new: Results) -> list[Pair]:
         if row.id in kept:
             pairs.append(Pair(row, kept[row.id], baselines.get(_baseline_id(row))))
         else:
-            pairs.append(Pair(row, added.pop(_question(row, old), None), by_time=False, by_memory=False))
+            pairs.append(Pair(row, added.pop(_question(row, old), None)))
     return pairs + [Pair(None, row) for row in added.values()]
 
 
@@ -65,14 +68,5 @@ def _of_searches(old: Results, new: Results) -> list[Pair]:
     trials = [Pair(row, tried[row.id]) for row in old.rows if row.id in tried]
     if old.best is None:
         return trials
-    same = new.best is None or new.best.id == old.best.id
-    wants_memory = new.settings.get("objective") == "memory"
-    winner = Pair(
-        old.best,
-        new.best,
-        _in_both(old.tuning.final, new.tuning.final).get(_baseline_id(old.best)),
-        winner=True,
-        by_time=same or not (wants_memory or new.settings.get("train_steps")),
-        by_memory=same or wants_memory,
-    )
-    return [winner, *trials]
+    baselines = _in_both(old.tuning.final, new.tuning.final).get(_baseline_id(old.best))
+    return [Pair(old.best, new.best, baselines, winner=True), *trials]

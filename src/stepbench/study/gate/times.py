@@ -46,8 +46,6 @@ def evidence(old: Sequence[Row], new: Sequence[Row], assumed_noise: float) -> Ev
     if not all(sides):
         return None
     change = statistics.fmean(sides[1]) - statistics.fmean(sides[0])
-    if old[0].id != new[0].id and old[0].samples_per_step and new[0].samples_per_step:
-        change -= math.log(new[0].samples_per_step / old[0].samples_per_step)
     weight, freedom = sum(1 / len(side) for side in sides), sum(len(side) - 1 for side in sides)
     if freedom:
         squares = [_squares(side) for side in sides]
@@ -75,7 +73,9 @@ def _by_round(row: Row, by_mean: bool) -> dict[int, float]:
     if not processes:
         return {0: level}
     shift = level - statistics.fmean(log_time(process.step_ms) for process in processes)
-    return {process.round: log_time(process.step_ms, by_mean) + shift for process in processes}
+    logs = [log_time(process.step_ms, by_mean) + shift for process in processes]
+    by_round = {process.round: log for process, log in zip(processes, logs, strict=True)}
+    return by_round if len(by_round) == len(logs) else dict(enumerate(logs))  # `round` is optional
 
 
 def _squares(logs: Sequence[float]) -> float:
@@ -84,9 +84,11 @@ def _squares(logs: Sequence[float]) -> float:
 
 
 def _within(row: Row) -> float:
-    """Half of the row's own interval."""
+    """The width of the row's own interval: unsteady steps are a sign of an unsteady machine."""
     step = row.step_ms
-    return math.log(step.high / step.low) / 2 if step and step.low and step.high else 0.0
+    if not (step and step.low and step.high and 0 < step.low < step.high):
+        return 0.0
+    return math.log(step.high / step.low)
 
 
 def _is_copy(old: Row, new: Row) -> bool:
