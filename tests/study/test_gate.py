@@ -238,6 +238,20 @@ def test_bad_flags_are_status_2(gate, flags, message):
     assert status == 2 and message in said
 
 
+@pytest.mark.parametrize("command", [*TIMED, "estimate"])
+def test_any_row_may_be_cut_from_a_file(tmp_path, capsys, command):
+    whole, cut = ROOT / "tests" / "core" / f"format-1-{command}.json", tmp_path / "cut.json"
+    data = json.loads(whole.read_text(encoding="utf-8"))
+    for row in data["rows"]:
+        cut.write_text(json.dumps(data | {"rows": [other for other in data["rows"] if other is not row]}))
+        # Which trials a search makes is a matter of noise.
+        missing = row["status"] == "ok" and command != "tune"
+        assert main(["diff", str(whole), str(cut)]) == missing
+        assert ("missing" in capsys.readouterr().out) == missing
+        assert main(["diff", str(cut), str(whole)]) == (0 if len(data["rows"]) > 1 else 2)
+        capsys.readouterr()
+
+
 def test_diff_never_imports_torch():
     file = ROOT / "tests" / "core" / "format-1-run.json"
     command = [sys.executable, "-X", "importtime", "-m", "stepbench", "diff", file, file]

@@ -61,7 +61,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     import_numerics_without_threads()
     from rich.console import Console
 
-    from stepbench.core.store import load
+    from stepbench.core.store import load_with_gaps
     from stepbench.report.diffs import DiffReport
     from stepbench.report.labels import printable
     from stepbench.study.gate.diff import Limits, diff
@@ -73,7 +73,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     if arguments.out is not None:
         path = _markdown_path(arguments.out, names)
         out = OutFile(path, False, lambda text: print(printable(text), file=sys.stderr))
-    made = diff(load(arguments.old), load(arguments.new), limits)
+    made = diff(load_with_gaps(arguments.old), load_with_gaps(arguments.new), limits)
     report = DiffReport(made, names)
     try:
         report.print(Console(highlight=False))

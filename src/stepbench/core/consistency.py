@@ -51,15 +51,22 @@ def problems(results: Results) -> Problems:
         # Two searches of an estimate can end on the same row.
         if by_id.setdefault(row.id, row) is not row and by_id[row.id] != row:
             yield f"rows.{number}.id", f"another row has the id {row.id} too"
+    for place, row in _placed_rows(results).items():
+        yield from ((f"{place}.{field}", problem) for field, problem in _of_row(row))
+
+
+def missing_rows(results: Results) -> Problems:
+    ids = {row.id for row in results.rows}
+    for place, row_id in _references(results):
+        if row_id not in ids:
+            yield place, f"no row has the id {row_id}"
+
+
+def _placed_rows(results: Results) -> dict[str, Row]:
     rows = {f"rows.{number}": row for number, row in enumerate(results.rows)}
     final = results.tuning.final if results.tuning else []
     rows |= {f"tuning.final.{number}": row for number, row in enumerate(final)}
-    rows |= {"best": results.best} if results.best else {}
-    for place, row in rows.items():
-        yield from ((f"{place}.{field}", problem) for field, problem in _of_row(row))
-    for place, row_id in _references(results, rows):
-        if row_id not in by_id:
-            yield place, f"no row has the id {row_id}"
+    return rows | ({"best": results.best} if results.best else {})
 
 
 def _wild_number(value: Any) -> str | None:
@@ -139,8 +146,8 @@ def _is_impossible(ratio: Speedup | None) -> bool:
     return bool(ratio and ratio.speedup is not None and ratio.speedup <= 0)
 
 
-def _references(results: Results, rows: Mapping[str, Row]) -> Iterator[tuple[str, str]]:
-    for place, row in rows.items():
+def _references(results: Results) -> Iterator[tuple[str, str]]:
+    for place, row in _placed_rows(results).items():
         yield f"{place}.id", row.id
         if row.versus_baseline:
             yield f"{place}.versus_baseline.baseline", row.versus_baseline.baseline

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from pydantic import ValidationError
 
-from stepbench.core.consistency import problems
+from stepbench.core.consistency import missing_rows, problems
 from stepbench.core.errors import UsageError
 from stepbench.core.files import read_json
 from stepbench.core.limits import RESULTS_BYTES
@@ -14,6 +14,15 @@ from stepbench.core.results import FORMAT, Results
 
 def load(path: str | Path) -> Results:
     """Open a results file."""
+    results = load_with_gaps(path)
+    # A report without the baseline would name another row in its place.
+    if problem := next(missing_rows(results), None):
+        raise _invalid(path, *problem)
+    return results
+
+
+def load_with_gaps(path: str | Path) -> Results:
+    """Rows that others refer to may be gone, which is for diff to find."""
     data = read_json(Path(path), RESULTS_BYTES)
     number = data.get("format") if isinstance(data, dict) else None
     if type(number) not in (int, float) or not number >= 1:  # type: ignore[operator]
