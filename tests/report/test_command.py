@@ -6,6 +6,7 @@ import sys
 import pytest
 from helpers import ROOT
 
+from stepbench import load
 from stepbench.cli.main import main
 
 SAVED = {
@@ -46,3 +47,20 @@ def test_bad_usage_exits_2_and_changes_no_file(arguments, message, tmp_path, mon
     assert message in capsys.readouterr().err
     assert (tmp_path / "r.json").read_bytes() == SAVED["run"].read_bytes()
     assert (tmp_path / "kept.md").read_text() == "earlier"
+
+
+def test_an_earlier_file_of_that_name_is_kept(tmp_path, capsys):
+    (tmp_path / "README.md").write_text("mine")
+    assert main(["report", str(SAVED["run"]), "--out", str(tmp_path / "README.md")]) == 0
+    assert (tmp_path / "README.md.1.bak").read_text() == "mine"
+    assert "|" in (tmp_path / "README.md").read_text() and "README.md.1.bak" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("verdict", "said"), [("non-finite", "gives NaN"), ("mismatch", "does not compute")])
+def test_a_lone_row_that_fails_the_check_is_told_how(verdict, said, tmp_path):
+    results = load(SAVED["run"])
+    results.rows = results.rows[:1]
+    results.rows[0].check.verdict = verdict
+    results.save(tmp_path / "r.json")
+    assert main(["report", str(tmp_path / "r.json"), "--out", str(tmp_path / "r.md")]) == 0
+    assert said in (tmp_path / "r.md").read_text()

@@ -2,7 +2,6 @@
 
 import argparse
 import gc
-import sys
 from pathlib import Path
 
 from stepbench.cli.quiet import import_numerics_without_threads
@@ -63,7 +62,7 @@ def _compare(arguments: argparse.Namespace) -> int:
 
     from stepbench.core.store import load_with_gaps
     from stepbench.report.diffs import DiffReport
-    from stepbench.report.labels import printable
+    from stepbench.report.labels import tell
     from stepbench.study.gate.diff import Limits, diff
     from stepbench.study.out_file import OutFile
 
@@ -72,7 +71,7 @@ def _compare(arguments: argparse.Namespace) -> int:
     names, out = [arguments.old, arguments.new], None
     if arguments.out is not None:
         path = _markdown_path(arguments.out, names)
-        out = OutFile(path, False, lambda text: print(printable(text), file=sys.stderr))
+        out = OutFile(path, False, tell)
     made = diff(load_with_gaps(arguments.old), load_with_gaps(arguments.new), limits)
     report = DiffReport(made, names)
     try:

@@ -12,6 +12,7 @@ from stepbench.core.settings import SETTINGS
 if TYPE_CHECKING:
     from stepbench.core.results import Results
     from stepbench.report.outline import Report
+    from stepbench.study.out_file import OutFile
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
@@ -29,13 +30,14 @@ def execute(arguments: argparse.Namespace) -> int:
 
     if not arguments.files:
         raise UsageError("name a results file, as in `stepbench report r.json --out r.html`.")
-    out = None if arguments.out is None else _destination(Path(arguments.out).expanduser(), arguments.files)
+    path = None if arguments.out is None else SETTINGS["out"].parse(arguments.out)
+    out = _destination(path, arguments.files) if path else None
     project = None if arguments.wandb is None else SETTINGS["wandb"].parse(arguments.wandb)
     if project:
         require_wandb()
     saved = {file: load(file) for file in arguments.files}
-    if out:
-        _write(saved, out)
+    if path and out:
+        out.put(_text(saved, path.suffix.lower()))
     else:
         _print(saved)
     logged = [log_or_warn(results, project) for results in saved.values() if project]
@@ -50,23 +52,20 @@ def _forms() -> dict[str, Callable[[Sequence["Report"]], str]]:
     return {".html": page, ".htm": page, ".md": markdown, ".markdown": markdown, ".csv": csv_text}
 
 
-def _destination(out: Path, files: Sequence[str]) -> Path:
-    try:
-        if out.exists() and any(Path(file).exists() and out.samefile(file) for file in files):
-            raise UsageError(f"--out {out} is one of the results files, which it would replace.")
-        if out.suffix.lower() not in _forms():
-            raise UsageError(f"--out {out}: the name must end in .html, .md or .csv, which gives the form.")
-        if out.exists() and not out.is_file():
-            raise UsageError(f"--out {out} is not a regular file. Name a file.")
-        if not out.parent.is_dir():
-            raise UsageError(f"--out {out}: the folder {out.parent} does not exist.")
-    except OSError as error:
-        raise UsageError(f"--out {out}: cannot write there: {error.strerror}.") from None
-    return out
+def _destination(out: Path, files: Sequence[str]) -> "OutFile":
+    from stepbench.report.labels import tell
+    from stepbench.study.out_file import OutFile
+
+    for file in files:
+        with contextlib.suppress(OSError):
+            if out.samefile(file):
+                raise UsageError(f"--out {out} is one of the results files, which it would replace.")
+    if out.suffix.lower() not in _forms():
+        raise UsageError(f"--out {out}: the name must end in .html, .md or .csv, which gives the form.")
+    return OutFile(out, False, tell)
 
 
-def _write(saved: dict[str, "Results"], out: Path) -> None:
-    from stepbench.core.files import write_atomically
+def _text(saved: dict[str, "Results"], ending: str) -> str:
     from stepbench.report.outline import report_of
 
     # A report travels, so it has folders only where they tell the files apart.
@@ -76,11 +75,7 @@ def _write(saved: dict[str, "Results"], out: Path) -> None:
         with _as_bad_input(file):
             reports.append(report_of(results, Path(file).name if unique else file))
     with _as_bad_input(" or ".join(saved)):
-        text = _forms()[out.suffix.lower()](reports)
-    try:
-        write_atomically(out, text)
-    except OSError as error:
-        raise UsageError(f"--out {out}: cannot write there: {error.strerror}.") from None
+        return _forms()[ending](reports)
 
 
 def _print(saved: dict[str, "Results"]) -> None:
@@ -99,7 +94,7 @@ def _print(saved: dict[str, "Results"]) -> None:
 
 @contextlib.contextmanager
 def _as_bad_input(file: str) -> Iterator[None]:
-    """The schema cannot say that a file's parts agree, as that an id names a row."""
+    """For an edit that loading did not notice."""
     try:
         yield
     except (StepbenchError, OSError):

@@ -2,7 +2,6 @@
 
 import argparse
 import shlex
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -80,7 +79,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from rich.console import Console
 
     from stepbench.core.torchrun import Torchrun
-    from stepbench.report.labels import printable
+    from stepbench.report.labels import tell
     from stepbench.report.terminal import print_results
     from stepbench.report.wandb_log import log_or_warn, require_wandb
     from stepbench.study.out_file import OutFile
@@ -95,9 +94,7 @@ def execute(arguments: argparse.Namespace) -> int:
     require_script(script)
     torchrun = Torchrun.here()
     leads = not torchrun or torchrun.rank == 0
-    out = (
-        OutFile(path, False, lambda text: print(printable(text), file=sys.stderr)) if path and leads else None
-    )
+    out = OutFile(path, False, tell) if path and leads else None
     if path and path.resolve() == Path(script).resolve():
         raise UsageError(f"--out {path} is the script itself.")
     if project and leads:

@@ -7,12 +7,12 @@ from stepbench.core.rank_figures import summarize_ranks
 from stepbench.core.results import PHASES, Process, Row
 from stepbench.core.stats import Rule
 
-_UNEVEN = 1.2  # mean over median, in every process
+UNEVEN = 1.2  # mean over median
 _UNEVEN_WARNING = "some steps take much longer than the rest, so the median step understates the cost."
 
 
 def _uneven(row: Row) -> bool:
-    return all(statistics.fmean(p.step_ms) > _UNEVEN * statistics.median(p.step_ms) for p in row.processes)
+    return all(statistics.fmean(p.step_ms) > UNEVEN * statistics.median(p.step_ms) for p in row.processes)
 
 
 def has_periodic_cost(row: Row) -> bool:

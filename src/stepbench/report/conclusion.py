@@ -49,8 +49,11 @@ def _winner(group: Sequence[Row]) -> Row | None:
 
 
 def _without_comparison(rows: Sequence[Row]) -> str:
-    if any(row.failed_check for row in rows):
+    verdicts = {row.check.verdict for row in rows}
+    if "non-finite" in verdicts:
         return "The step gives NaN or infinite values, so do not rely on its time."
+    if "mismatch" in verdicts:
+        return "The step does not compute what its reference does, so do not rely on its time."
     if len(rows) > 1:
         return "Nothing is compared: each model, shape and --phases has only one measured row."
     row = rows[0]

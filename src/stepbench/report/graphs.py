@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 
 from stepbench.core.graphed import Graph, GraphTensor
+from stepbench.core.module_names import fold_layers
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import PHASES, Results, Row
 from stepbench.report.document import (
@@ -97,7 +98,7 @@ def _activations(graph: Graph) -> Table:
     alike: dict[tuple[str, str, str], list[GraphTensor]] = {}
     for one in graph.tensors:
         if one.idle_ms is not None:
-            module = re.sub(r"(?<![^.])\d+(?![^.])", "*", one.module or "")
+            module = fold_layers(one.module or "")
             operator = re.sub(r"(_\d+)+$", "", one.name)
             alike.setdefault((module, operator, f"{one.dtype}{one.shape}"), []).append(one)
     ranked = sorted(alike, key=lambda key: -sum(one.size_bytes * (one.idle_ms or 0) for one in alike[key]))

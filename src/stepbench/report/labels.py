@@ -1,6 +1,7 @@
 """Short names for rows, and numbers in few characters."""
 
 import re
+import sys
 from collections.abc import Callable, Collection, Sequence
 
 from stepbench.axes import AXES, group_key
@@ -14,6 +15,10 @@ _CONTROL = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 def printable(text: str) -> str:
     """A user's text cannot move the cursor or recolour the terminal."""
     return _CONTROL.sub(lambda found: repr(found[0])[1:-1], text)
+
+
+def tell(text: str) -> None:
+    print(printable(text), file=sys.stderr)
 
 
 def groups(rows: Sequence[Row]) -> list[list[Row]]:

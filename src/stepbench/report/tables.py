@@ -33,7 +33,6 @@ def plain(text: str, style: str = "") -> Text:
 def print_notes(
     console: Console,
     notes: Sequence[tuple[str, str]],
-    title: str = "",
     gap: bool = True,
     justify: Justify = "right",
 ) -> None:
@@ -41,8 +40,6 @@ def print_notes(
         return
     if gap:
         console.print()
-    if title:
-        console.print(plain(title, "bold"))
     if not console.encoding.startswith("utf"):
         notes = [
             (key, text.translate(_PLAIN_BARS) if isinstance(text, Sparkline) else text) for key, text in notes

@@ -11,6 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
+from stepbench.core.children import same_imports
 from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.extras import import_extra
 from stepbench.core.redaction import without_secrets
@@ -54,7 +55,7 @@ def _tell(text: str) -> None:
 
 def _log(results: Results, project: str) -> str:
     environment = {name: value for name, value in os.environ.items() if name not in _OF_ANOTHER_RUN}
-    environment["PYTHONPATH"] = os.pathsep.join(entry for entry in sys.path if entry)
+    environment |= same_imports()
     # Files and no pipes, which the client's own background process would hold open.
     with tempfile.TemporaryDirectory(prefix="stepbench-") as folder:
         order, answer = Path(folder, "order.json"), Path(folder, "answer.json")

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from stepbench.core.numbers import figure, size
 from stepbench.core.redaction import masked
 from stepbench.core.results import Row
+from stepbench.core.summary import UNEVEN
 from stepbench.core.watched import Growth, Watch
 from stepbench.report.labels import duration
 from stepbench.study.growth import FEWEST_STEPS
 
 _WORTH_ADVICE = 0.1  # of the step
-_UNEVEN = 1.2  # mean over median
 ACTIVITY = {
     "data": "waiting for data",
     "forward": "the forward pass",
@@ -86,7 +86,7 @@ def largest_shares(watch: Watch) -> str:
 
 def advice(row: Row, watch: Watch) -> Iterator[str]:
     shares, mean = _shares(watch), watch.mean_step_ms or 0
-    if row.step_ms and mean > _UNEVEN * row.step_ms.median:
+    if row.step_ms and mean > UNEVEN * row.step_ms.median:
         excess = {phase: (watch.mean_ms[phase] or 0) - getattr(row, f"{phase}_ms").median for phase in shares}
         where = ACTIVITY[max(excess, key=excess.__getitem__)]
         yield f"Some steps take much longer than the median, mostly through {where}."

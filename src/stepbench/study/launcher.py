@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from stepbench.axes.parallel import has_ranks
+from stepbench.core.children import same_imports
 from stepbench.core.errors import StepbenchError, UsageError
 from stepbench.core.exits import abrupt_end
 from stepbench.core.job import AnnounceJob, Announcement, Job, Outcome, StepJob
@@ -135,7 +136,7 @@ class Launcher:
         environment = {
             **{name: value for name, value in os.environ.items() if name not in RANK_VARIABLES},
             INSIDE_WORKER: "1",
-            "PYTHONPATH": os.pathsep.join(entry for entry in sys.path if entry),
+            **same_imports(),
         }
         with (self._scratch / LOG_FILE).open("wb") as log:
             self._server = subprocess.Popen(

@@ -10,6 +10,7 @@ import sys
 import threading
 from typing import Any
 
+from stepbench.core.children import same_imports
 from stepbench.study.script import RELAYED
 
 
@@ -17,10 +18,7 @@ class Courier:
     """It starts with the script, so that torch is imported by the time that torchrun is in a hurry."""
 
     def __init__(self) -> None:
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
-            "CUDA_VISIBLE_DEVICES": "",
-        }
+        environment = os.environ | same_imports() | {"CUDA_VISIBLE_DEVICES": ""}
         # It inherits the mask. So it outlives the signal with which torchrun ends our group, but not SIGKILL.
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, RELAYED)
         try:
