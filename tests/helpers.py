@@ -42,8 +42,11 @@ def variant(**values):
     return {**{name: axis.default for name, axis in AXES.items()}, **values}
 
 
-def simulate(cases, rounds=None, noise=0.001, model="model"):
-    """Results from the real ledger and scheduler, for (variant, step ms or a status, peak bytes) cases."""
+def simulate(cases, rounds=None, noise=0.001, model="model", drift=lambda round_index: 1):
+    """Results from the real ledger and scheduler, for (variant, step ms or a status, peak bytes) cases.
+
+    `drift` gives, for a round, the factor by which the machine is slower.
+    """
     rng, results = random.Random(0), Results(command="run", rows=[])
     spec = ModelSpec(model, "preset", model)
     known = {row_id(model, variant(**values)): (variant(**values), *rest) for values, *rest in cases}
@@ -54,7 +57,7 @@ def simulate(cases, rounds=None, noise=0.001, model="model"):
             values, step, peak = known[row.id]
             outcome = Outcome(status=step, reason="planted") if isinstance(step, str) else Outcome()
             if outcome.status == "ok":
-                time = step * (1 + rng.gauss(0, noise))
+                time = step * drift(round_index) * (1 + rng.gauss(0, noise))
                 phases = {
                     "forward_ms": [time * 0.3],
                     "backward_ms": [time * 0.6],

@@ -1,4 +1,5 @@
 import itertools
+import re
 
 import pytest
 from helpers import rendered, simulate
@@ -59,8 +60,22 @@ def test_conclusions(cases, expected):
     assert conclusion(simulate(cases, noise=0).rows) == expected
 
 
-def test_one_round_concludes_nothing():
-    assert conclusion(simulate([(EAGER, 10, 1), (SDPA, 1, 1)], rounds=1).rows).startswith("It is unclear")
+def test_one_round_concludes_nothing_and_its_intervals_say_what_they_leave_out():
+    results = simulate([(EAGER, 10, 1), (SDPA, 1, 1)], rounds=1)
+    assert conclusion(results.rows).startswith("It is unclear")
+    assert "Intervals come from one process" in rendered(results)
+
+
+def test_times_that_contradict_the_speedup_are_explained():
+    """The third row keeps the baseline running, and the machine slows once the second has stopped."""
+    cases = [(EAGER, 100, 1), (SDPA, 200, 1), ({"attention": "twin"}, 100, 1)]
+    results = simulate(cases, noise=0.03, drift=lambda round_index: 1 if round_index < 3 else 4)
+    baseline, row, _ = results.rows
+    assert row.versus_baseline.verdict == "slower" and row.step_ms.median < baseline.step_ms.median
+    said = " ".join(rendered(results).split())
+    then = re.search(r"2 go by the speedup.*? took ([\d.]+) ms in the 3 of its 10 rounds", said)
+    assert float(then[1]) == pytest.approx(row.step_ms.median * row.versus_baseline.speedup, rel=0.01)
+    assert "go by" not in rendered(simulate(cases, noise=0.03))
 
 
 def test_a_row_that_fails_the_check_is_never_the_conclusion():

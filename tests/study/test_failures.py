@@ -6,7 +6,7 @@ from pathlib import Path
 
 import psutil
 import pytest
-from helpers import user
+from helpers import rendered, user
 
 import stepbench
 from stepbench.study.progress import Listener
@@ -74,6 +74,8 @@ def test_resume_runs_only_what_is_missing(run, tmp_path):
         run(user("linear"), listener=Interrupt(), **options)
     before = stepbench.load(options["out"])
     assert [len(row.processes) for row in before.rows] == [1, 1, 2] and before.unfinished
+    said = " ".join(rendered(before).split())
+    assert "--resume runs the rest" in said and "stopped early, with 2 rows unfinished" in said
 
     after = run(user("linear"), resume=True, **options)
     assert [len(row.processes) for row in after.rows] == [2, 2, 2] and not after.unfinished

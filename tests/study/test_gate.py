@@ -150,7 +150,9 @@ def test_rows_that_fail_mismatch_or_go_missing_are_regressions_and_the_reverse_i
     assert status == 1 and "3 of 4 rows: 1 oom, 1 mismatch, 1 missing." in said and "the loss differs" in said
     status, said = gate(bad, good)
     assert status == 0 and said.count("mended") == 2 and " new " in said
-    assert gate(bad, bad)[0] == 0
+    assert gate(bad, bad)[0] == 0 and "still fails" in gate(bad, bad)[1]
+    bad.rows[1].status, bad.unfinished = "timeout", [bad.rows[1].id]
+    assert " not run" in gate(bad, bad)[1] and gate(good, bad)[0] == 1
     assert gate(good, measured(model="renamed"))[0] == 1
 
 

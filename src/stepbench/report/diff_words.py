@@ -65,6 +65,8 @@ def verdict(finding: Finding, diff: Diff) -> str:
     old, new = _rows(finding)
     if finding.regressions:
         return ", ".join(finding.regressions)
+    if new and not new.processes and new.id in diff.new.unfinished:
+        return "not run"
     if old is None:
         return "new" if is_sound(new) else "new, fails"
     if not is_sound(old):

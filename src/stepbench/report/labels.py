@@ -163,12 +163,13 @@ def duration(seconds: float) -> str:
     return f"{seconds:.0f} s" if seconds < 100 else f"{seconds / 60:.0f} min"
 
 
-def with_margin(timing: Timing) -> str:
+def with_margin(timing: Timing, unit: str = "") -> str:
+    value = f"{figure(timing.median)} {unit}".rstrip()
     if timing.low is None or timing.high is None or not timing.median:
-        return figure(timing.median)
+        return value
     margin = max(timing.high - timing.median, timing.median - timing.low) / timing.median
     text = "±>99%" if margin > 0.99 else f"±{margin:.0%}" if margin >= 0.0095 else f"±{margin:.1%}"
-    return f"{figure(timing.median)} {text}"
+    return f"{value} {text}"
 
 
 def ratio(value: float) -> str:

@@ -1,9 +1,12 @@
 """What a table cannot hold: failures, warnings, advice and the cost of compiling."""
 
+import math
+import statistics
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
 from stepbench.core.numbers import figure, ranges
-from stepbench.core.results import SINGLE_PROCESS, Row
+from stepbench.core.results import SINGLE_PROCESS, Results, Row
+from stepbench.core.stats import SAME_WITHIN, log_time
 from stepbench.report.labels import Labels
 from stepbench.report.ranks import rank_notes
 
@@ -12,11 +15,15 @@ def notes(
     rows: Sequence[Row], labels: Labels, of_good_row: Callable[[Row, Labels], Iterator[str]] | None = None
 ) -> list[tuple[str, str]]:
     """Pairs of row numbers and text. Rows with the same note share one."""
+    by_id = {row.id: row for row in rows}
 
-    def texts(row: Row) -> Iterable[str]:
-        if row.status == "ok":
-            return (of_good_row or _measured)(row, labels)
-        return [failure(row, labels)]
+    def texts(row: Row) -> Iterator[str]:
+        if row.status != "ok":
+            yield failure(row, labels)
+            return
+        if row.versus_baseline and (baseline := by_id.get(row.versus_baseline.baseline)):
+            yield from _other_rounds(row, baseline)
+        yield from (of_good_row or _measured)(row, labels)
 
     return numbered(((row.id, text) for row in rows for text in texts(row)), labels)
 
@@ -43,6 +50,31 @@ def failure(row: Row, labels: Labels) -> str:
                 other = f"row {labels.number(entry.reference)}" if entry.reference in labels else other
                 return f"mismatch with {other}: {check.reason}"
     return f"{check.verdict}: {check.reason}" if row.failed_check else ""
+
+
+def shortfalls(results: Results) -> Iterator[str]:
+    """What makes all the figures less certain than they look."""
+    if count := len(results.unfinished):
+        yield f"The command stopped early, with {count:,} row{'s' * (count != 1)} unfinished."
+    if any(row.interval == "within-process" for row in results.rows):
+        which = "Intervals" if len({row.interval for row in results.rows} - {None}) == 1 else "Some intervals"
+        yield f"{which} come from one process, so they leave out how much another run would differ."
+
+
+def _other_rounds(row: Row, baseline: Row) -> Iterator[str]:
+    """Where the two times in the table contradict the speedup, since the baseline ran on for other rows."""
+    speedup, own = row.versus_baseline, {process.round for process in row.processes}
+    shared = [log_time(process.step_ms) for process in baseline.processes if process.round in own]
+    if not (speedup and speedup.speedup and baseline.step_ms and 0 < len(shared) < len(baseline.processes)):
+        return
+    then_ms = math.exp(statistics.fmean(shared))
+    drift = baseline.step_ms.median / then_ms
+    supported = (speedup.low or math.inf) <= speedup.speedup * drift <= (speedup.high or 0)
+    if abs(drift - 1) > SAME_WITHIN and not supported:
+        yield (
+            f"go by the speedup, not the two times: the baseline took {figure(then_ms)} ms in the "
+            f"{len(shared)} of its {len(baseline.processes)} rounds that this row shared."
+        )
 
 
 def _measured(row: Row, labels: Labels) -> Iterator[str]:

@@ -10,7 +10,7 @@ from stepbench.core.numbers import ranges, size
 from stepbench.core.results import Results, Row
 from stepbench.report.document import Block, Column, Document, Notes, Table
 from stepbench.report.labels import Labels
-from stepbench.report.notes import failure
+from stepbench.report.notes import failure, shortfalls
 from stepbench.report.tuning import set_up_names
 from stepbench.report.views import document_of
 
@@ -74,13 +74,8 @@ def _title(results: Results) -> str:
 def _caveats(results: Results) -> Iterator[str]:
     if results.command == "estimate":
         yield "These figures are estimates. Nothing was measured on a GPU."
-    if results.tuning:
-        return
-    if count := len(results.unfinished):
-        yield f"The command stopped early, with {count:,} row{'s' * (count != 1)} unfinished."
-    if any(row.interval == "within-process" for row in results.rows):
-        which = "Intervals" if len({row.interval for row in results.rows} - {None}) == 1 else "Some intervals"
-        yield f"{which} come from one process, so they leave out how much another run would differ."
+    if not results.tuning:
+        yield from shortfalls(results)
 
 
 def _without(block: Block, texts: Container[str]) -> Block:

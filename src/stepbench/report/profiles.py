@@ -49,7 +49,7 @@ def _diagnoses(profile: Profile) -> Iterator[Block]:
 def _overview(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
     assert row.step_ms
     phases = [f"{name} {figure(ms.median)}" for name in PHASES if (ms := getattr(row, f"{name}_ms"))]
-    yield "step", f"{with_margin(row.step_ms)} ms" + (f": {', '.join(phases)}" if phases else "")
+    yield "step", with_margin(row.step_ms, "ms") + (f": {', '.join(phases)}" if phases else "")
     if len(row.ranks or ()) > 1:
         yield "traced", f"rank {row.observed['traced_rank']}"
     if profile.idle_share is None:

@@ -12,9 +12,10 @@ from rich.text import Text
 from stepbench.core.numbers import figure, size
 from stepbench.core.redaction import without_secrets
 from stepbench.core.results import Row
+from stepbench.core.stats import MAX_ROUNDS, MIN_ROUNDS
 from stepbench.report.labels import Labels, differences, duration, printable
 from stepbench.report.tables import plain
-from stepbench.study.progress import Listener
+from stepbench.study.progress import Left, Listener
 
 
 class NoticesOnly(Listener):
@@ -41,6 +42,7 @@ class ConsoleProgress(NoticesOnly):
         self._console = Console(stderr=True, highlight=False)
         self._doing, self._since = "", time.monotonic()
         self._seconds_left: float | None = None
+        self._or_more = ""
         # Once a second: the parent must leave the CPU to the worker.
         self._live = Live(
             console=self._console,
@@ -64,10 +66,12 @@ class ConsoleProgress(NoticesOnly):
     def preparing(self) -> None:
         self._begin("importing torch and checking the request", None)
 
-    def started(self, row: Row, round_index: int, done: int, left: int, seconds_left: float | None) -> None:
-        self._begin(
-            f"[{done + 1}/{done + left}] round {round_index + 1}, {self._labels.whole(row)}", seconds_left
-        )
+    def started(self, row: Row, round_index: int, done: int, left: Left) -> None:
+        count, round_text = f"{done + 1}/{done + left.processes}", f"round {round_index + 1}"
+        if left.adaptive:
+            count, round_text = f"{count}+", f"{round_text} of {MIN_ROUNDS} to {MAX_ROUNDS}"
+        self._or_more = " or more" * left.adaptive
+        self._begin(f"[{count}] {round_text}, {self._labels.whole(row)}", left.seconds)
 
     def making(self, row: Row, done: int, rows: int) -> None:
         self._begin(f"[{done + 1}/{rows}] {self._labels.whole(row)}", None)
@@ -96,4 +100,4 @@ class ConsoleProgress(NoticesOnly):
         if self._seconds_left is None:
             return plain(self._doing)
         left = max(1.0, self._seconds_left - (time.monotonic() - self._since))
-        return plain(f"{self._doing} (ETA {duration(left)})")
+        return plain(f"{self._doing} (ETA {duration(left)}{self._or_more})")

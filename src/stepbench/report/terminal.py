@@ -1,14 +1,15 @@
 """Results and plans in a terminal."""
 
+import dataclasses
 from collections.abc import Sequence
 
 from rich.console import Console
 
 from stepbench.core.results import Results, Row
 from stepbench.core.tuned import Tuning
-from stepbench.report.document import Column, number_column
+from stepbench.report.document import Column, Paragraph, number_column
 from stepbench.report.labels import Labels, groups
-from stepbench.report.notes import notes
+from stepbench.report.notes import notes, shortfalls
 from stepbench.report.printing import print_document
 from stepbench.report.tables import plain, print_notes, print_table
 from stepbench.report.tuning import space_document
@@ -16,7 +17,10 @@ from stepbench.report.views import document_of
 
 
 def print_results(results: Results, console: Console) -> None:
-    print_document(document_of(results), console)
+    document = document_of(results)
+    if results.command in ("run", "optim") and (caveats := " ".join(shortfalls(results))):
+        document = dataclasses.replace(document, blocks=[*document.blocks, Paragraph(caveats, aside=True)])
+    print_document(document, console)
 
 
 def print_plan(rows: Sequence[Row], console: Console, tuning: Tuning | None = None) -> None:

@@ -96,7 +96,10 @@ def advice(row: Row, watch: Watch) -> Iterator[str]:
             "calls without gradients or in eval mode, and what follows them until training goes on."
         )
     if shares.get("data", 0) >= _WORTH_ADVICE:
-        yield "Try more DataLoader workers, persistent ones, or cheaper samples."
+        yield (
+            f"To shorten the {percent(shares['data'])} spent waiting for data, try more DataLoader workers, "
+            "persistent ones, or cheaper samples."
+        )
     for name, growth in (("GPU", watch.gpu_growth), ("Host", watch.host_growth)):
         if growth and growth.verdict == "growing":
             yield f"{name} memory grows with every step: look for tensors that are kept, such as losses."

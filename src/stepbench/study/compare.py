@@ -57,7 +57,7 @@ def _comparison(baseline: Row, row: Row, rule: Rule) -> Comparison:
     if row.memory.peak_bytes and baseline.memory.peak_bytes:
         comparison.memory_saved = 1 - row.memory.peak_bytes / baseline.memory.peak_bytes
     if comparison.verdict == "unclear":
-        comparison.advice = _advice(ratios)
+        comparison.advice = _advice(ratios, rule)
     return comparison
 
 
@@ -74,7 +74,9 @@ def _scaling(row: Row, group: Sequence[Row], rule: Rule) -> Scaling | None:
     return Scaling(one_rank=one.id, efficiency=share.speedup, low=share.low, high=share.high)
 
 
-def _advice(ratios: Sequence[float]) -> str:
+def _advice(ratios: Sequence[float], rule: Rule) -> str:
+    if not rule.comparison_settled(ratios):
+        return "it has not had all its rounds. With --out, --resume runs the rest."
     if len(ratios) < 2:
         return f"a verdict needs several processes per row: use --rounds {MIN_ROUNDS} or more."
     if needed := rounds_to_settle(ratios):

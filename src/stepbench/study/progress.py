@@ -1,8 +1,16 @@
 """What a study tells whoever is watching. This listener ignores it all."""
 
-from typing import Self
+from typing import NamedTuple, Self
 
 from stepbench.core.results import Row
+
+
+class Left(NamedTuple):
+    """The least that the stopping rule needs, with the process that is starting."""
+
+    processes: int
+    seconds: float | None
+    adaptive: bool  # unclear rows will get more rounds
 
 
 class Listener:
@@ -21,8 +29,8 @@ class Listener:
     def planned(self, rows: list[Row]) -> None:
         """The grid is known."""
 
-    def started(self, row: Row, round_index: int, done: int, left: int, seconds_left: float | None) -> None:
-        """A process begins. What is left is the least that the stopping rule needs, this process included."""
+    def started(self, row: Row, round_index: int, done: int, left: Left) -> None:
+        """A process begins."""
 
     def making(self, row: Row, done: int, rows: int) -> None:
         """The estimates for a row begin, or its trace."""

@@ -17,6 +17,7 @@ from stepbench.study.estimator import Estimator
 from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher, OutOfTime
 from stepbench.study.ledger import Ledger
+from stepbench.study.progress import Left
 from stepbench.study.survey import preload_for_rows
 
 _SHARE_FOR_ESTIMATES = 0.05  # of --time-limit
@@ -87,7 +88,8 @@ class Study(GridStudy):
         seconds_left = self._durations.seconds_left(ledger.rows, owed)
         if seconds_left is not None:
             seconds_left = max(0.0, min(seconds_left, self._deadline - time.monotonic()))
-        self._listener.started(row, round_index, done, sum(owed.values()), seconds_left)
+        left = Left(sum(owed.values()), seconds_left, adaptive=self._settings.rounds is None)
+        self._listener.started(row, round_index, done, left)
 
     def _run_process(self, launcher: Launcher, ledger: Ledger, row: Row, round_index: int) -> None:
         start = time.monotonic()

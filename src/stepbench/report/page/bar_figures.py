@@ -44,9 +44,9 @@ def phase_figure(rows: Sequence[Row], sections: Sequence[Section], labels: Label
         time_bars(title, [_phase_bar(row, name(row), labels, verdict(row, compared_with)) for row in own])
         for title, own, name in sections
     ]
-    caption = "The line under a bar is the whole step's median and 95% interval."
+    caption = "The line under a bar is the whole step's time and 95% interval."
     if any(len(bar.parts) > 1 for chart in charts for bar in chart.bars):
-        caption += " The lines within are the phases' intervals. Their medians need not add up to the step's."
+        caption += " The lines within are the phases' intervals. Their times need not add up to the step's."
     if len(charts) > 1:
         caption += " Each group has its own scale."
     if any(len({row.samples_per_step for row in group}) > 1 for group in groups(rows)):
@@ -69,7 +69,7 @@ def _phase_bar(row: Row, name: str, labels: Labels, word: str) -> Bar:
     intervals = (interval_of(phases[part.paint], part.paint, part.low) for part in parts)
     return Bar(
         name,
-        f"{with_margin(step)} ms",
+        with_margin(step, "ms"),
         parts or [Span(0, step.median, described("step", step), _WHOLE.paint)],
         labels.number(row.id),
         word,
