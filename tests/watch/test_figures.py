@@ -1,6 +1,7 @@
 """From the steps that the script's process reports to a row and its report."""
 
 import io
+import platform
 import random
 import tracemalloc
 
@@ -11,7 +12,9 @@ from stepbench.core.results import Results, Row
 from stepbench.core.watch_protocol import StepReport
 from stepbench.core.watched import Watch
 from stepbench.report.terminal import print_results
+from stepbench.study.growth import MemoryTrend
 from stepbench.study.watched_steps import MOST_SAMPLES, WatchedSteps
+from stepbench.watcher.heap import Heap
 
 MB = 10**6
 
@@ -134,3 +137,15 @@ def test_the_heap_shows_a_leak_that_resident_memory_hides_and_the_reverse():
 def test_a_few_steps_prove_no_leak():
     row = row_of(gpu_step(live=index * MB) for index in range(5))
     assert row.watch.gpu_growth.verdict == "unclear" and "it takes 12 measured steps" in text_of(row)
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="reads glibc's heap")
+@pytest.mark.parametrize("steps", [20, 2000])
+def test_a_heap_that_is_slow_to_read_still_shows_a_leak(monkeypatch, steps):
+    monkeypatch.setattr("stepbench.watcher.heap._FREE_S", -1.0)  # as if a reading took a second
+    heap, trend, kept = Heap(), MemoryTrend("heap"), []
+    for index in range(steps):
+        kept.append(bytes(20_000))
+        trend.add(heap.used_bytes(index))
+    assert trend.growth().verdict == "growing"
+    assert trend.growth().bytes_per_step == pytest.approx(20_000, rel=0.1)

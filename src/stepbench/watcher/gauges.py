@@ -24,7 +24,8 @@ class Gauges:
     def read(self, gpu: torch.device | None) -> tuple[Any, ...]:
         """The last fields of a StepReport."""
         if self._count >= self._due:
-            self._host = (_own_resident_bytes(), peak_rss_bytes(), None if gpu else self._heap.used_bytes())
+            heap = None if gpu else self._heap.used_bytes(self._count)
+            self._host = (_own_resident_bytes(), peak_rss_bytes(), heap)
             self._due = self._count + min(self._count // _THINNING, _THINNING)
         self._count += 1
         if gpu is None:
