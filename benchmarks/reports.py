@@ -71,6 +71,7 @@ def cpu_seconds():
 def seconds(file, form):
     """By the clock, and of CPU time, which a busy machine changes less."""
     out = [] if form == "terminal" else ["--out", file.with_suffix(f".{form}")]
+    file.with_suffix(f".{form}").unlink(missing_ok=True)  # or it would be kept as a .bak
     start, busy = time.perf_counter(), cpu_seconds()
     subprocess.run(
         [sys.executable, "-m", "stepbench", "report", file, *out], check=True, stdout=subprocess.DEVNULL

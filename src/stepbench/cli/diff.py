@@ -1,9 +1,9 @@
 """Fail if newer results are slower, larger or broken."""
 
 import argparse
-import gc
 from pathlib import Path
 
+from stepbench.cli.collector import collector_paused
 from stepbench.cli.quiet import import_numerics_without_threads
 from stepbench.core import parse
 from stepbench.core.errors import UsageError
@@ -48,15 +48,8 @@ def _markdown_path(raw: str, inputs: list[str]) -> Path:
     return path
 
 
+@collector_paused()
 def execute(arguments: argparse.Namespace) -> int:
-    gc.disable()  # large files make millions of objects and no garbage, and collecting doubles the time
-    try:
-        return _compare(arguments)
-    finally:
-        gc.enable()
-
-
-def _compare(arguments: argparse.Namespace) -> int:
     import_numerics_without_threads()
     from rich.console import Console
 

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from stepbench.cli.collector import collector_paused
 from stepbench.core.errors import StepbenchError, UsageError, summary
 from stepbench.core.settings import SETTINGS
 
@@ -35,11 +36,12 @@ def execute(arguments: argparse.Namespace) -> int:
     project = None if arguments.wandb is None else SETTINGS["wandb"].parse(arguments.wandb)
     if project:
         require_wandb()
-    saved = {file: load(file) for file in arguments.files}
-    if path and out:
-        out.put(_text(saved, path.suffix.lower()))
-    else:
-        _print(saved)
+    with collector_paused():
+        saved = {file: load(file) for file in arguments.files}
+        if path and out:
+            out.put(_text(saved, path.suffix.lower()))
+        else:
+            _print(saved)
     logged = [log_or_warn(results, project) for results in saved.values() if project]
     return 0 if all(logged) else 1
 

@@ -10,7 +10,7 @@ from stepbench.core.results import Fingerprint, Results, Row, Speedup
 Problems = Iterator[tuple[str, str]]  # the place, and what is wrong there
 
 _LARGEST = 1e100  # far beyond any figure, and small enough to multiply
-_USERS_OWN = ("variant", "optimizer_call", "space", "changes", "settings", "training_arguments")
+_USERS_OWN = {"variant", "optimizer_call", "space", "changes", "settings", "training_arguments"}
 _LINE_CHARACTERS = 96  # of a fingerprint's table: 18 float32 in base64
 _NUMBER, _TEXT = (float, int), (str,)
 _NAMES = {str: "text", int: "a whole number", float: "a number", dict: "an object", list: "a list"}
@@ -70,22 +70,25 @@ def _placed_rows(results: Results) -> dict[str, Row]:
 
 
 def _wild_number(value: Any) -> str | None:
-    """The place of the first, with a dot after each part."""
-    if isinstance(value, int | float):
-        return None if abs(value) <= _LARGEST else "."
+    """The place of the first, with a dot after each part. A file has millions, so leaves take no call."""
     if isinstance(value, list):
         if set(map(type, value)) == {float} and sum(map(abs, value)) <= _LARGEST:
             return None
         parts: Any = enumerate(value)
-    elif isinstance(value, BaseModel):
-        parts = vars(value).items()
     elif isinstance(value, dict):
         parts = value.items()
+    elif isinstance(value, BaseModel):
+        parts = vars(value).items()
     else:
         return None
-    for key, item in parts:
-        if item and key not in _USERS_OWN and (place := _wild_number(item)):
-            return f"{key}.{place}"
+    for name, part in parts:
+        if part is None or type(part) is str or name in _USERS_OWN:
+            continue
+        if isinstance(part, (int, float)):
+            if not abs(part) <= _LARGEST:
+                return f"{name}."
+        elif part and (place := _wild_number(part)):
+            return f"{name}.{place}"
     return None
 
 
