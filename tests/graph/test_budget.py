@@ -138,7 +138,10 @@ def test_gradients_are_freed_early_unless_they_are_clipped(clip):
     ],
     indirect=["device"],
 )
-def test_the_loss_takes_two_copies_of_the_logits(device, classes, dtype):
+def test_the_loss_takes_two_copies_of_the_logits(device, classes, dtype, monkeypatch):
+    # On some CPUs, oneDNN's bf16 product takes so much scratch memory that the peak is not in the loss.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+
     def loss_fn(model, x):
         return nn.functional.cross_entropy(model(x), x.argmax(1))
 
