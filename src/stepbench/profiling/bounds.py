@@ -6,7 +6,7 @@ from stepbench.core.profiled import Diagnosis
 from stepbench.profiling.case import Case
 from stepbench.profiling.kinds import kind_of
 from stepbench.profiling.tally import module_of
-from stepbench.profiling.work import total_ms
+from stepbench.profiling.work import OUTSIDE_OPERATORS, total_ms
 
 _IDLE = 0.25
 _DDP = "DistributedDataParallel."
@@ -72,7 +72,7 @@ def _host_bound(case: Case) -> Diagnosis | None:
 def _launch_bound(case: Case) -> Diagnosis | None:
     profile, step = case.profile, f"{figure(case.step_ms)} ms step"
     if profile.idle_share is None:
-        long = case.ms(lambda one: one.us >= _LONG_OPERATOR_US)
+        long = case.ms(lambda one: one.us >= _LONG_OPERATOR_US and one.name != OUTSIDE_OPERATORS)
         # The timed steps may have been held up by what the profiled one was spared.
         if long >= _IN_LONG_OPERATORS * min(case.step_ms, profile.profiled_step_ms):
             return None

@@ -9,6 +9,7 @@ from stepbench.core.errors import StepbenchError
 from stepbench.meters import chrome
 from stepbench.meters.chrome import Event
 from stepbench.profiling.spans import Span, spans_in
+from stepbench.profiling.stalls import take_out_stalls
 
 COMPILED_CODE, OUTSIDE_OPERATORS = "(compiled code)", "(outside operators)"
 
@@ -97,9 +98,11 @@ def typical_step(events: list[Event], on_gpu: bool) -> Traced:
     # gloo's own threads work beside the step. What it waits for them shows on its own.
     beside = {one.event["tid"] for one in spans if one.name.startswith("gloo:")}
     spans, steps = [one for one in spans if one.event["tid"] not in beside], []
+    if not on_gpu:
+        take_out_stalls(spans, chrome.ranges(events, chrome.STEP))
     for step in chrome.ranges(events, chrome.STEP):
         own = [one for one in spans if chrome.containing([step], one.event["ts"])]
-        steps.append(_on_gpu(step, own, phase_of, events) if on_gpu else _on_cpu(step, own, phase_of))
+        steps.append(_on_gpu(step, own, phase_of, events) if on_gpu else _on_cpu(own, phase_of))
     return sorted(steps, key=lambda one: total_ms(one.work))[len(steps) // 2 if on_gpu else 0]
 
 
@@ -111,7 +114,7 @@ def _host_code(spans: Iterable[Span], phase_of: PhaseOf) -> list[Work]:
     ]
 
 
-def _on_cpu(step: Event, spans: list[Span], phase_of: PhaseOf) -> Traced:
+def _on_cpu(spans: list[Span], phase_of: PhaseOf) -> Traced:
     ran = {one: None for one in spans if one.is_operator or _CALLS_COMPILED_CODE.match(one.name)}
     work = [
         Work(one.name if one.is_operator else COMPILED_CODE, one.event["ts"], one.own_us, phase_of(one), one)
@@ -119,7 +122,8 @@ def _on_cpu(step: Event, spans: list[Span], phase_of: PhaseOf) -> Traced:
     ]
     on_host = _host_code((one for one in spans if one not in ran), phase_of)
     outermost = sum(sum(caller.is_operator for caller in one.callers()) == 1 for one in ran)
-    return Traced(step["dur"], work + on_host, on_host, outermost)
+    without_stalls = next(one.event for one in spans if one.args.get("stepbench") == chrome.STEP)
+    return Traced(without_stalls["dur"], work + on_host, on_host, outermost)
 
 
 def _on_gpu(step: Event, spans: list[Span], phase_of: PhaseOf, events: list[Event]) -> Traced:
