@@ -120,7 +120,8 @@ def fill_in_tokens(config: Any, needs_padding: bool) -> None:
 
 def class_names() -> list[str]:
     """The names that may be model classes, found without importing them."""
-    return [name for name in dir(transformers) if _MODEL_CLASS.search(name) and not _NO_MODEL.search(name)]
+    names = set(transformers.__all__)  # its dir() gives the same, in quadratic time
+    return sorted(name for name in names if _MODEL_CLASS.search(name) and not _NO_MODEL.search(name))
 
 
 def _class_config(name: str) -> Any:
