@@ -3,9 +3,9 @@
 import argparse
 from pathlib import Path
 
-from stepbench.cli.collector import collector_paused
 from stepbench.cli.quiet import import_numerics_without_threads
 from stepbench.core import parse
+from stepbench.core.collector import collector_paused
 from stepbench.core.errors import UsageError
 from stepbench.core.settings import flag
 

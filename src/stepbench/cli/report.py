@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from stepbench.cli.collector import collector_paused
+from stepbench.core.collector import collector_paused
 from stepbench.core.errors import StepbenchError, UsageError, summary
 from stepbench.core.settings import SETTINGS
 

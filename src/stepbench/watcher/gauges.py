@@ -10,9 +10,9 @@ import psutil
 import torch
 
 from stepbench.meters.memory import peak_rss_bytes
-from stepbench.watcher.heap import Heap
+from stepbench.watcher.heap import OLDEST, Heap
 
-_THINNING = 32  # the host is read every count / 32 steps, which a trend does not miss, and at least every 32
+_MOST_STEPS_UNREAD = 32
 
 
 class Gauges:
@@ -26,7 +26,7 @@ class Gauges:
         if self._count >= self._due:
             heap = None if gpu else self._heap.used_bytes(self._count)
             self._host = (_own_resident_bytes(), peak_rss_bytes(), heap)
-            self._due = self._count + min(self._count // _THINNING, _THINNING)
+            self._due = self._count + min(int(self._count * OLDEST), _MOST_STEPS_UNREAD)
         self._count += 1
         if gpu is None:
             return self._host

@@ -5,7 +5,7 @@ import time
 
 _FREE_S = 50e-6  # a reading that is quicker than this is taken whenever it is asked for
 _PAUSE = 500  # times the rest of its cost
-_OLDEST = 1 / 32  # of the steps so far: an older reading, repeated, would pass for memory that does not grow
+OLDEST = 1 / 32  # of the steps so far: an older reading, repeated, would pass for memory that does not grow
 
 
 class _Mallinfo(ctypes.Structure):
@@ -31,5 +31,5 @@ class Heap:
             self._bytes = info.uordblks + info.hblkhd
             before, self._cost_s = self._cost_s, time.perf_counter() - start
             self._due = start + _PAUSE * (min(before, self._cost_s) - _FREE_S)  # one alone may be disturbed
-            self._due_step = step * (1 + _OLDEST)
+            self._due_step = step * (1 + OLDEST)
         return self._bytes

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 import psutil
 
+from stepbench.core.collector import collector_paused
 from stepbench.core.protocol import LOG_FILE, START_METHOD
 from stepbench.worker import driver
 
@@ -63,12 +64,12 @@ class Server:
 
     def _preload(self, modules: list[str]) -> dict[str, Any]:
         if self._forks:
-            gc.disable()  # imports make millions of objects and no garbage
-            for name in (_TASKS, *modules):
-                with driver.left_asleep(), contextlib.suppress(Exception):  # a worker that needs it will say
-                    importlib.import_module(name)
-            gc.freeze()
-            gc.enable()
+            with collector_paused():
+                for name in (_TASKS, *modules):
+                    # A worker that needs it will say why it failed.
+                    with driver.left_asleep(), contextlib.suppress(Exception):
+                        importlib.import_module(name)
+                gc.freeze()
             self._forks = not driver.has_started()
         return {"start_method": "fork" if self._forks else "spawn"}
 

@@ -1,4 +1,4 @@
-"""Large results files make millions of objects and no garbage, and collecting doubles the time."""
+"""Imports and large results files make millions of objects and no garbage. Collecting doubles their time."""
 
 import contextlib
 import gc
