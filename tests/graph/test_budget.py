@@ -154,6 +154,32 @@ def test_the_loss_takes_two_copies_of_the_logits(device, classes, dtype, monkeyp
     assert found.plain_peak_bytes - found.peak_bytes == pytest.approx(200 * classes * dtype.itemsize, rel=0.1)
 
 
+def test_the_wide_copy_of_a_narrow_log_softmax_takes_its_own_gradient(device):
+    def loss_fn(model, x):  # as CUDA's autocast takes cross-entropy apart
+        return nn.functional.nll_loss(model(x).log_softmax(1).float(), x.argmax(1), ignore_index=2)
+
+    torch.manual_seed(0)
+    model, batch = nn.Linear(6, 5003).to(device, torch.bfloat16), points(0, device, 400).bfloat16()
+    pair = TracedPair(model, batch, functools.partial(adamw, fused=True), SMALLEST, loss_fn=loss_fn)
+    pair.train([batch] * 2)
+    assert "nll_loss_backward.grad_input" in pair.ours.code
+    assert pair.ours.analysis.plain_peak_bytes - pair.ours.analysis.peak_bytes > 0.9 * 400 * 5003 * 2
+
+
+def test_nothing_is_offloaded_that_is_quicker_to_recompute(monkeypatch):
+    monkeypatch.setattr(bandwidth, "host_bytes_per_s", lambda device: 1e15)
+    monkeypatch.setattr(offload, "SMALLEST", 1000)
+    model = nn.Sequential(*(part for _ in range(8) for part in (nn.Linear(6, 6), nn.GELU())))
+    batch, offloaded = points(0, "cpu", 100_000), []
+    plain = stepbench.trace_step(model, adamw(model), batch, loss_fn=squares).analysis.peak_bytes
+    for seconds in (1e-7, 1e-3):
+        monkeypatch.setattr(costs, "_cpu_seconds", lambda *_, seconds=seconds: seconds)
+        budget = plain - 2 * batch.nbytes
+        graph = stepbench.trace_step(model, adamw(model), batch, loss_fn=squares, memory_budget=budget)
+        offloaded.append(graph.analysis.offloaded_bytes)
+    assert offloaded[0] == 0 < offloaded[1]
+
+
 def test_a_workspace_that_the_fake_kernel_leaves_out_is_counted():
     model, batch = nn.LSTM(16, 32, 2), torch.randn(64, 16, 16)
     options = {"loss_fn": lambda model, x: model(x)[0].square().mean()}

@@ -12,6 +12,7 @@ from stepbench.core.errors import BudgetError
 from stepbench.core.numbers import round_up, size
 from stepbench.graph import timeline
 from stepbench.graph.costs import Costs
+from stepbench.graph.offload import offloaded_bytes
 from stepbench.graph.planner import Planner
 from stepbench.graph.program import Program
 from stepbench.graph.scheduling import join_updates
@@ -23,7 +24,7 @@ Budget = int | Literal["smallest"] | None
 
 # CUDA's allocator hands out a block whole where less than 1 MiB of it would be left.
 _USABLE_SHARE = {"cuda": 0.99, "cpu": 1.0}
-_OF_COPY_RATE = 0.6  # a copy is slower beside other work: planned at 0.8, it held an H100's step up
+_OF_COPY_RATE = 0.6  # a copy is slower beside other work
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Plan:
 
     @property
     def offloaded_bytes(self) -> int:
-        return sum(one.value.example.nbytes for one in self.program.inputs if one.kind == "host")
+        return offloaded_bytes(self.program)
 
 
 def make_plan(trace: Trace, costs: Costs, budget: Budget, held: Iterable[Tensor]) -> Plan:

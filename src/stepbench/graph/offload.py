@@ -109,6 +109,10 @@ def offload(program: Program, trips: list[Trip]) -> Program:
     return rewriter.result()
 
 
+def offloaded_bytes(program: Program) -> int:
+    return sum(one.value.example.nbytes for one in program.inputs if one.kind == "host")
+
+
 def _op(at: Op, func: Any, args: Any, kwargs: Any = None, **fields: Any) -> Op:
     return make_op(func, args, kwargs, role="offload", **before(at), **fields)
 

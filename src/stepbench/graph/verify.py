@@ -63,7 +63,7 @@ class _Meaning:
         elif op.func is operators.finish_copy:
             if self._in_flight.pop(args[0].storage) == contents[args[1].storage]:
                 contents[args[0].storage] = contents[args[1].storage]
-        elif op.func is reuse.OVERWRITING and op.origins:
+        elif reuse.overwrites(op):
             self._compute(op.origins[0].changed(inputs=op.inputs))
             contents[op.written[0]] = contents[op.origins[0].made[0]]
         elif not op.is_view:

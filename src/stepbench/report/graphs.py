@@ -23,6 +23,7 @@ from stepbench.report.notes import left_out, notes
 
 _ACTIVATIONS_SHOWN = 8
 _TIMELINE_WIDTH = 60
+_IN_PLACE = ("softmax_backward_data.out", "loss_backward.grad_input")
 
 
 def graph_document(results: Results) -> Document:
@@ -117,7 +118,7 @@ def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
     if graph.budget_bytes is not None:
         count = sum(node.role == "recompute" and node.made_bytes > 0 for node in graph.nodes)
         means = [
-            any(node.operator.endswith("backward_data.out") for node in graph.nodes)
+            any(node.operator.endswith(_IN_PLACE) for node in graph.nodes)
             and "the loss's gradient is written in place",
             count and f"{count:,} operators run again, which adds {figure(graph.recomputed_ms)} ms",
             graph.early_update and "weights are updated during the backward pass",
