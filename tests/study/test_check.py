@@ -1,5 +1,8 @@
+import numpy as np
 import pytest
 from helpers import user, verdicts
+
+from stepbench.core.sketch_table import PROJECTIONS, decode, gradient_distances
 
 
 @pytest.mark.parametrize("model", ["mini-gpt2", "mini-llama", "mini-bert"])
@@ -16,8 +19,15 @@ def test_a_gradient_five_percent_off_in_one_layer_is_named(run):
     results = run(user("attention"), set={"gradient_fault": [0, 0.05], "dropout": True})
     check = results.rows[1].check
     assert (check.verdict, check.gradients.tensor) == ("mismatch", "0.out.weight")
-    assert check.gradients.error == pytest.approx(0.05, rel=0.5)
+    assert check.gradients.error == pytest.approx(0.05, rel=1e-3)
     assert check.loss.error == 0
+
+
+@pytest.mark.parametrize(("factor", "expected"), [(1, 0), (1.05, 0.05), (0, 1), (-1, 2)])
+def test_projections_that_came_out_long_do_not_inflate_an_error(factor, expected):
+    line = np.array([[1.0, *[0.5] * PROJECTIONS]])
+    scaled = np.column_stack([abs(factor) * line[:, 0], factor * line[:, 1:]])
+    assert gradient_distances(line, scaled) == pytest.approx([expected])
 
 
 def test_a_fault_in_fp32_is_found_under_a_bf16_baseline_and_in_bf16_by_its_norm(run):
@@ -51,8 +61,6 @@ def test_accumulation_checkpointing_and_freezing_keep_the_gradients(run):
 
 
 def test_lora_rows_are_held_to_each_other_with_adapters_that_have_moved(run):
-    from stepbench.core.sketch_table import decode
-
     rows = run("mini-llama", seq=16, attention="eager,sdpa", train="all,lora:4").rows
     assert rows[3].check.verdict == "match" and rows[3].check.gradients.reference == rows[1].id
     assert decode(rows[3].fingerprint.gradients)[:, 0].min() > 0

@@ -25,3 +25,11 @@ def distances(first: Table, second: Table) -> Table:
     with np.errstate(invalid="ignore"):
         gap = first - second
         return np.asarray(np.maximum(np.abs(gap[:, 0]), np.linalg.norm(gap[:, 1:], axis=1)))
+
+
+def gradient_distances(first: Table, second: Table) -> Table:
+    """As `distances`, for lines whose norm is that of what was projected. Only the turn is an estimate."""
+    with np.errstate(invalid="ignore"):
+        one, other = (line[:, 1:] / np.where(line[:, :1], line[:, :1], 1) for line in (first, second))
+        turn = np.minimum(np.linalg.norm(one - other, axis=1), 2)  # between two unit vectors
+        return np.asarray(np.hypot(first[:, 0] - second[:, 0], turn * np.sqrt(first[:, 0] * second[:, 0])))

@@ -146,7 +146,8 @@ def _describe(quantity: str, found: Difference) -> str:
         return f"{what} is not finite"
     if not found.tolerance and quantity == "update":
         return f"{found.tensor} is trained in only one of the two rows"
-    return f"{what} is off by {_percent(found.error)} (rounding explains {_percent(found.tolerance)})"
+    amount = "about " * (quantity != "loss") + _percent(found.error)  # projections only estimate it
+    return f"{what} is off by {amount} (rounding explains {_percent(found.tolerance)})"
 
 
 def _percent(share: float) -> str:

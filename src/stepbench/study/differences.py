@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from stepbench.core.results import Difference, Fingerprint
-from stepbench.core.sketch_table import PROJECTIONS, Table, decode, distances
+from stepbench.core.sketch_table import PROJECTIONS, Table, decode, distances, gradient_distances
 
 _MARGIN = 4.0  # how many times its measured noise a tensor may be off
 _SCALAR_MARGIN = 8.0  # the noise of one number, such as a loss or a norm, is known less well
@@ -72,7 +72,7 @@ def _gradients(reference: str, theirs: Fingerprint, ours: Fingerprint) -> Found:
     ordinary = np.median(norms / np.sqrt(np.maximum(sizes, 1))) * np.sqrt(sizes)
     scale = np.where((sizes < PROJECTIONS) | ~signal, np.maximum(norms, ordinary), norms)
     noise = np.maximum(noise, usual * scale)
-    found = _worst(reference, distances(expected, seen), _MARGIN * noise, norms, names)
+    found = _worst(reference, gradient_distances(expected, seen), _MARGIN * noise, norms, names)
 
     # Rounding can turn a gradient far, in a deep 16-bit model or where it flips ReLUs, and yet hardly
     # change its length. So the norms get a tolerance of their own.
