@@ -134,6 +134,12 @@ def troubled(trouble="none", note=""):
     return linear()
 
 
+def counting():
+    torch._dynamo.config.recompile_limit = 1  # the usual one takes a minute to reach
+    labels, compiled = iter("abc"), torch.compile(lambda x, label: x * len(label), backend="eager")
+    return *linear()[:2], lambda model, x: compiled(mean_square(model, x), next(labels))
+
+
 def gpu_work(size=4096, grow_gb=0):
     model = nn.Sequential(*(nn.Linear(size, size, bias=False) for _ in range(4)))
     model.ballast = torch.empty(int(grow_gb * 1e9), dtype=torch.uint8, device="cuda")

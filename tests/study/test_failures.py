@@ -102,7 +102,8 @@ def test_the_time_limit_stops_the_run_and_resume_finishes_it(run, launcher, tmp_
     }
     results = run(user("troubled"), time_limit=8, **options)
     assert [row.status for row in results.rows] == ["ok", "timeout", "timeout"]
-    assert "--time-limit" in results.rows[1].reason
+    assert "s into its first process" in results.rows[1].reason
+    assert results.rows[2].reason == "--time-limit was reached before it had run."
     assert len(json.loads(options["out"].read_text())["unfinished"]) == 2
 
     (tmp_path / "pids.release").touch()
@@ -122,13 +123,55 @@ def test_a_lone_row_is_checked_once_resume_gives_it_company(run, tmp_path):
     assert results.rows[1].check.verdict == "mismatch"
 
 
-def test_resume_measures_again_what_has_been_edited(run, tmp_path):
+def linear_source(width):
+    return f"import user_models\ndef build():\n    return user_models.linear(width={width})\n"
+
+
+@pytest.mark.parametrize("edited", ["mine.py", "helper.py"])
+def test_resume_measures_again_what_has_been_edited(run, tmp_path, edited):
     source, out = tmp_path / "mine.py", tmp_path / "r.json"
+    source.write_text("from helper import build")
     for width in (4, 16):
-        source.write_text(f"import user_models\ndef build():\n    return user_models.linear(width={width})\n")
+        (tmp_path / edited).write_text(linear_source(width))
         (row,) = run(f"{source}:build", out=out, resume=True).rows
         assert (row.parameters, len(row.processes)) == (width**2, 1)
     assert stepbench.load(f"{out}.1.bak").rows[0].parameters == 16
+
+
+@pytest.mark.parametrize("width", [4, 16])
+def test_an_edit_between_rounds_is_warned_of(run, tmp_path, width):
+    class Edit(Listener):
+        def finished(self, row):
+            helper.write_text(linear_source(width))
+
+    source, helper = tmp_path / "mine.py", tmp_path / "helper.py"
+    source.write_text("def build():\n    import helper\n    return helper.build()")
+    helper.write_text(linear_source(4))
+    (row,) = run(f"{source}:build", rounds=2, listener=Edit()).rows
+    assert any("edited between rounds" in text for text in row.warnings) == (width != 4)
+
+
+def test_a_step_that_recompiles_without_end_names_the_guard(run):
+    (row,) = run(user("counting")).rows
+    assert row.status == "error" and "keeps recompiling" in row.reason and "label" in row.reason
+
+
+def test_a_set_value_that_breaks_the_forward_pass_is_named(run):
+    (row,) = run("mini-llama", batch=1, seq=16, set="num_key_value_heads=3").rows
+    assert row.status == "error" and "--set num_key_value_heads" in row.reason
+
+
+def test_out_is_never_the_models_own_file(run, tmp_path):
+    config = tmp_path / "config.json"
+    config.write_text('{"model_type": "gpt2"}')
+    for model in (config, tmp_path):
+        with pytest.raises(stepbench.UsageError, match=r"--out .* is the file of the model"):
+            run(str(model), out=config)
+
+
+def test_a_failed_save_names_the_file_that_was_asked_for(run, tmp_path):
+    with pytest.raises(FileNotFoundError, match=r"nowhere/r\.json"):
+        run(user("linear"), dry_run=True).save(tmp_path / "nowhere" / "r.json")
 
 
 def test_a_full_temporary_folder_stops_the_run_and_fails_no_row(run, tmp_path, monkeypatch):

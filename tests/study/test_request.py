@@ -56,6 +56,7 @@ class NoRowMayStart(Listener):
         ("mini-gpt2", {"seq": "128,2048"}, "beyond the 1024 positions .* Use --seq 1024"),
         ("mini-gpt2", {"set": "n_layers=1"}, "Did you mean 'n_layer'"),
         ("mini-gpt2", {"set": "n_head=5"}, "divisible"),
+        ("mini-gpt2", {"set": "activation_function=gleu"}, "Did you mean 'gelu'"),
         ("mini-gpt2", {"set": "dtype=float16"}, "--precision"),
         ("mini-gpt2", {"weights": "pretrained"}, "no pretrained weights"),
         ("mini-gpt2", {"phases": "forward", "optimizer": "adam,sgd"}, "identical rows"),

@@ -69,6 +69,9 @@ def write_atomically(path: Path, content: str | bytes, most_bytes: float = math.
         if path.exists():
             shutil.copymode(path, draft)
         draft.replace(path)
+    except OSError as error:
+        error.filename = str(path)  # not the draft's
+        raise
     finally:
         draft.unlink(missing_ok=True)
 

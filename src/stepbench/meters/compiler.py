@@ -1,11 +1,12 @@
 """What torch.compile has been doing. All of a worker's use of Dynamo's and Inductor's internals is here."""
 
+import re
 import sys
 from typing import NamedTuple
 
 import torch
 import torch._dynamo
-from torch._dynamo.utils import counters
+from torch._dynamo.utils import counters, guard_failures
 
 _RECOMPILES_PER_FUNCTION = 64  # one block's code may need a version for each kind of layer
 
@@ -47,6 +48,14 @@ def mark_static(tensor: torch.Tensor) -> None:
 
 def is_graph_break(error: BaseException) -> bool:
     return isinstance(error, torch._dynamo.exc.Unsupported | torch._dynamo.exc.UserError)
+
+
+def endless_recompiling(error: BaseException) -> str | None:
+    """The check that failed last, if the error is that of the recompile limit."""
+    if not isinstance(error, torch._dynamo.exc.FailOnRecompileLimitHit):
+        return None
+    failures = max(guard_failures.values(), key=len, default=None) or ["unknown"]
+    return re.sub(r"^[\d/_]+: ", "", str(failures[-1])).partition("\n")[0].partition("  #")[0].strip()
 
 
 def compile_without_helpers() -> None:

@@ -1,6 +1,6 @@
 """The rows of a study so far: takes in each process's outcome and keeps what follows from it current."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from stepbench.axes import group_key
 from stepbench.core.job import Outcome
@@ -12,6 +12,8 @@ from stepbench.study import schedule
 from stepbench.study.check import check_group, has_partner
 from stepbench.study.compare import compare
 from stepbench.study.grid import Planned
+
+_EDITED = "its source was edited between rounds, so its figures may mix two models. Run it anew."
 
 
 class Ledger:
@@ -78,7 +80,9 @@ class Ledger:
                 _become(row, outcome.row)
             else:
                 row.processes += outcome.row.processes
-                row.warnings = list(dict.fromkeys(row.warnings + outcome.row.warnings))
+                then, now = (one.observed.get("source_digest") for one in (row, outcome.row))
+                edited = [_EDITED] if then not in (None, now) else []
+                row.warnings = list(dict.fromkeys(row.warnings + outcome.row.warnings + edited))
             row.fingerprint = row.fingerprint or outcome.fingerprint
             if self.needs_fingerprint(row):
                 row.check.reason = "the run was stopped before its check."
@@ -92,11 +96,14 @@ class Ledger:
             row.check = Check(verdict="skipped", reason=f"the check's own process failed: {outcome.reason}")
         self._refresh(row, recheck=True)
 
-    def close_unstarted(self, reason: str) -> None:
+    def close_unmeasured(self, stopped_after_s: Mapping[str, float]) -> None:
+        """At the time limit. The mapping has the row that was running, by id."""
         unfinished = self._results.unfinished
         for row in _alive(self.rows):
             if not row.processes:
-                self._fail(row, "timeout", reason)
+                seconds = stopped_after_s.get(row.id)
+                when = "before it had run" if seconds is None else f"{seconds:.0f} s into its first process"
+                self._fail(row, "timeout", f"--time-limit was reached {when}.")
         self._publish()
         self._results.unfinished = unfinished
 

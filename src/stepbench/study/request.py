@@ -1,5 +1,6 @@
 """From flags, keyword arguments or a config file to a checked request."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -105,7 +106,18 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
     if request.settings.resume and request.settings.out is None:
         raise UsageError("--resume needs --out, the file to go on with.")
     _require_one_search(request)
+    _require_models_unharmed(request)
     return request
+
+
+def _require_models_unharmed(request: Request) -> None:
+    """An output would replace the file between one row and the next."""
+    outputs = {name: getattr(request.settings, name) for name in ("out", "emit", "trace")}
+    written = {os.path.realpath(path): f"{flag(name)} {path}" for name, path in outputs.items() if path}
+    for spec in request.models if written else ():
+        file = Path(spec.location, "config.json" if spec.kind == "folder" else "")
+        if file.is_absolute() and (output := written.get(os.path.realpath(file))):
+            raise UsageError(f"{output} is the file of the model {spec.name}. Name another.")
 
 
 def _filed_models(given: object) -> list[Any]:

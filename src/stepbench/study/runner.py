@@ -57,16 +57,18 @@ class Study(GridStudy):
             self._listener.hopeless(estimate, gpu.memory_bytes)
 
     def _run_rounds(self, launcher: Launcher, ledger: Ledger) -> None:
+        began: dict[str, float] = {}
         try:
             for row in ledger.rows:  # a resumed row may have had nothing to be compared with
                 self._check_if_owed(launcher, ledger, row)
             for done, (row, round_index) in enumerate(self._turns(ledger)):
                 self._announce(ledger, row, round_index, done)
+                began = {row.id: time.monotonic()}
                 self._run_process(launcher, ledger, row, round_index)
                 self._listener.finished(row)
         except OutOfTime:
             self._listener.notice("--time-limit was reached. With --out, --resume goes on from here.")
-            ledger.close_unstarted("--time-limit was reached before it had run.")
+            ledger.close_unmeasured({id: time.monotonic() - start for id, start in began.items()})
         # The user's function can only be found wanting by calling it.
         if len(self._input_errors) == len(ledger.rows):
             raise UsageError(self._input_errors[0])

@@ -104,7 +104,7 @@ def assemble(
         max_grad_norm=None if variant["clip"] == "off" else variant["clip"],
         cuda_graphs=device.type == "cuda" and compile.asks_for_cuda_graphs(variant["compile"]),
         team=team,
-        advice=_WRONG_INPUTS if workload.made_inputs and variant["compile"] == "off" else "",
+        advice=_advice(variant) if workload.made_inputs and variant["compile"] == "off" else "",
     )
     observed: dict[str, Any] = {"model_class": type(workload.model).__name__, **workload.observed}
     if workload.made_inputs:
@@ -124,6 +124,11 @@ def assemble(
     if variant["compile"] == "blocks":
         observed["compiled_blocks"] = len(blocks)
     return Assembly(step, variant, observed, workload.warnings)
+
+
+def _advice(variant: Variant) -> str:
+    doubted = f"Check that --set {', '.join(variant['set'])} fits the rest of the config. "
+    return (doubted if variant["set"] else "") + _WRONG_INPUTS
 
 
 def _step_class(

@@ -49,6 +49,9 @@ def classify(error: BaseException, warned: Sequence[str] = ()) -> Outcome:
             return Outcome(status="oom", reason=f"out of memory{detail}. {advice}")
         if _NO_SDPA_KERNEL.search(str(cause)):
             return Outcome(status="unsupported", reason=_sdpa_refusal(warned))
+    if guard := compiler.endless_recompiling(error):
+        reason = f"the step keeps recompiling{_user_line(error)}, last because this check failed: {guard}"
+        return Outcome(status="error", reason=reason)
     if compiler.is_graph_break(error):
         reason = f"the compiler cannot capture the whole graph: {summary(error, 300)}"
         return Outcome(status="unsupported", reason=reason)

@@ -21,6 +21,7 @@ from stepbench.core.job import ModelFacts
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
+from stepbench.meters.source_lines import LIBRARIES, MACHINERY
 from stepbench.workloads.adopt import adopt
 from stepbench.workloads.workload import Workload
 
@@ -37,10 +38,8 @@ def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed
     parse.require_switches(overrides, {name: one.default for name, one in named.items()}, spec.name)
     takes_any = any(p.kind is p.VAR_KEYWORD for p in inspect.signature(build_fn).parameters.values())
     set_keys = None if takes_any else [name for name in named if name not in _PROVIDED]
-    source = getattr(_import(spec.location), "__file__", None)
-    digest = short_digest(Path(source).read_bytes() if source else b"")
     return ModelFacts(
-        digest=digest,
+        digest=_source_digest(spec),
         defaults=_default_shape(build_fn) if fed else {},
         set_keys=set_keys,
         is_function=True,
@@ -55,11 +54,24 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
     model, batch, loss_fn, factory = _unpack(spec, build_fn(**{**arguments, **variant["set"]}))
     workload = adopt(model, batch, loss_fn, variant, device)
     workload.make_optimizer = functools.partial(_call_factory, factory) if factory else None
+    workload.observed["source_digest"] = _source_digest(spec)
     return workload
 
 
 def skeleton(spec: ModelSpec, variant: Variant, settings: Settings) -> nn.Module:
     return build(spec, {**variant, **_default_shape(_find(spec))}, settings, torch.device("cpu")).model
+
+
+def _source_digest(spec: ModelSpec) -> str:
+    """Of the function's file, and of what has been imported from its folder or the current one."""
+    own = getattr(_import(spec.location), "__file__", None)
+    folders = (f"{Path.cwd()}/", f"{Path(own).parent if own else Path.cwd()}/")
+    # Not by getattr, which makes a lazy module import more.
+    files = {name: inspect.getattr_static(one, "__file__", None) for name, one in sys.modules.copy().items()}
+    near = [file for _, file in sorted(files.items()) if isinstance(file, str) and file.startswith(folders)]
+    users = [file for file in near if file.endswith(".py") and not file.startswith(LIBRARIES + MACHINERY)]
+    paths = [Path(file) for file in dict.fromkeys([own, *users]) if file]
+    return short_digest(b"".join(path.read_bytes() for path in paths if path.is_file()))
 
 
 def _default_shape(build_fn: Callable[..., Any]) -> dict[str, Any]:

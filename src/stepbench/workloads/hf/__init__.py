@@ -8,7 +8,7 @@ import transformers
 from torch import nn
 
 from stepbench.axes import precision
-from stepbench.core.errors import UsageError, summary
+from stepbench.core.errors import UsageError, summary, unknown
 from stepbench.core.files import short_digest
 from stepbench.core.job import ModelFacts
 from stepbench.core.model_spec import ModelSpec
@@ -31,6 +31,9 @@ def describe(spec: ModelSpec, overrides: dict[str, Any], settings: Settings, fed
     except UsageError:
         raise
     except Exception as error:
+        for key, value in overrides.items():
+            if isinstance(error, KeyError) and error.args == (value,) and "act" in key:
+                raise unknown(f"{key} in --set", value, transformers.activations.ACT2FN) from None
         raise UsageError(f"cannot build {spec.with_set(overrides)}: {summary(error)}") from error
 
     max_seq, max_seq_key = shapes.positions(model)
