@@ -180,6 +180,18 @@ def test_nothing_is_offloaded_that_is_quicker_to_recompute(monkeypatch):
     assert offloaded[0] == 0 < offloaded[1]
 
 
+@pytest.mark.parametrize("layer", [nn.LSTM, nn.GRU])
+def test_a_recurrent_layer_with_the_batch_first_meets_its_smallest_budget(layer):
+    def loss_fn(model, x):
+        return model[2](model[1](model[0](x))[0]).square().mean()
+
+    model = nn.ModuleList([nn.Embedding(50, 32), layer(32, 32, batch_first=True), nn.Linear(32, 50)])
+    batch = torch.randint(50, (8, 8))
+    pair = TracedPair(model, batch, lambda m: torch.optim.SGD(m.parameters(), 0.1), SMALLEST, loss_fn=loss_fn)
+    pair.train([batch] * 2)
+    assert layer is nn.GRU or ("require_strides" in pair.ours.code and pair.ours.analysis.early_update)
+
+
 def test_a_workspace_that_the_fake_kernel_leaves_out_is_counted():
     model, batch = nn.LSTM(16, 32, 2), torch.randn(64, 16, 16)
     options = {"loss_fn": lambda model, x: model(x)[0].square().mean()}

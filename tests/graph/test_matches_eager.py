@@ -310,3 +310,10 @@ def test_an_lstm_is_the_same_in_every_trace():
     batch = torch.randn(5, 3, 4)
     pairs = [TracedPair(nn.LSTM(4, 6), batch, sgd, step_fn=step_fn).train([batch] * 3) for _ in range(2)]
     assert pairs[0].ours.code == pairs[1].ours.code
+
+
+@pytest.mark.filterwarnings("error:Accessing the data pointer", "ignore::FutureWarning")
+def test_a_weight_that_each_step_computes_anew_gives_no_warning():
+    model, batch = nn.utils.weight_norm(nn.Linear(6, 3)), points(0, "cpu")
+    expected = squares(model, batch).item()
+    assert stepbench.trace_step(model, adamw(model), batch, loss_fn=squares)(batch) == pytest.approx(expected)

@@ -179,12 +179,23 @@ def test_a_value_that_was_read_from_the_batch_must_stay():
 
 
 def test_what_changes_after_the_trace():
+    def doubled(module, args, output):
+        return output * 2
+
     model = mlp("cpu", nn.Dropout(0.5))
     pair = TracedPair(model, BATCH, loss_fn=squares)
+    group = pair.optimizers[0].param_groups[0]
     for change, undo, cause in (
         (model.eval, model.train, "training"),
         (lambda: setattr(model[1], "p", 0.1), lambda: setattr(model[1], "p", 0.5), r"1\.p has"),
-        (lambda: model[0].requires_grad_(False), lambda: model[0].requires_grad_(True), "weight"),
+        (lambda: model[0].requires_grad_(False), lambda: model[0].requires_grad_(True), "requires_grad"),
+        (lambda: model[0].register_forward_hook(doubled), model[0]._forward_hooks.clear, "0._forward_hooks"),
+        (
+            lambda: model[0].bias.register_hook(torch.neg),
+            lambda: model[0].bias._backward_hooks.clear(),
+            "gradient hook",
+        ),
+        (lambda: group.update(maximize=True), lambda: group.update(maximize=False), "use of maximize"),
     ):
         change()
         with pytest.raises(stepbench.UsageError, match=cause):

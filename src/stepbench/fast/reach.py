@@ -116,7 +116,8 @@ class Reach:
         self.places.append(places.in_dict(label, attributes))
         self.buffers += module.buffers(recurse=False)
         for table in _MODULE_TABLES:
-            self._watch(places.in_dict(label, attributes[table]), -1, whole=True)
+            name = f"{label}.{table}" if table.endswith("hooks") else label  # a hook's key is only a number
+            self._watch(places.in_dict(name, attributes[table]), -1, whole=True)
         for name in attributes.keys() - _MODULE_INTERNALS:
             self._visit(attributes[name], f"{label}.{name}", 1, whole=True)
         self._visit(type(module), type(module).__name__, 0, whole=False)

@@ -6,15 +6,17 @@ from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
 
 from stepbench.fast.places import same
 from stepbench.fast.reach import Reach
 
-_OF_EVERY_TENSOR: tuple[Callable[[Tensor], object], ...] = (
-    Tensor.data_ptr,
-    operator.attrgetter("requires_grad"),
-    lambda tensor: not tensor._backward_hooks and not tensor._post_accumulate_grad_hooks,
-)
+# By what a change adds to the tensor's name.
+_OF_EVERY_TENSOR: dict[str, Callable[[Tensor], object]] = {
+    "": Tensor.data_ptr,
+    ".requires_grad": operator.attrgetter("requires_grad"),
+    "'s gradient hook": lambda tensor: not tensor._backward_hooks and not tensor._post_accumulate_grad_hooks,
+}
 
 
 class State:
@@ -22,16 +24,15 @@ class State:
         reach = Reach(**roots)
         self._places, self.labels = reach.places, reach.tensors
         self.buffers, self.irreversible, self.names = reach.buffers, reach.irreversible, reach.names
-        self.tensors = [
-            one for one in reach.tensors if one.layout == torch.strided and not one.is_inference()
-        ]
+        real = [one for one in reach.tensors if not isinstance(one, FakeTensor)]  # a trace may leave fakes
+        self.tensors = [one for one in real if one.layout == torch.strided and not one.is_inference()]
         self._views = [place.live for place in self._places]
         self._values = list(itertools.chain.from_iterable(self._views))
         # A kernel gets the value of a CPU tensor, where it gets the address of a GPU's.
         by_value = [one for one in self.tensors if one.is_cpu and one.device != device]
-        readings = [(read, self.tensors) for read in _OF_EVERY_TENSOR]
-        readings.append((operator.attrgetter("_version"), by_value))
-        self._readings = [(read, tensors, list(map(read, tensors))) for read, tensors in readings]
+        readings = [(what, read, self.tensors) for what, read in _OF_EVERY_TENSOR.items()]
+        readings.append(("", operator.attrgetter("_version"), by_value))
+        self._readings = [(what, read, ones, list(map(read, ones))) for what, read, ones in readings]
 
     def change(self) -> str | None:
         """The name of something that is no longer as it was found.
@@ -42,9 +43,9 @@ class State:
         replaced = itertools.compress(itertools.count(), map(operator.is_not, old, new))
         if len(new) != len(old) or not all(same(old[at], new[at]) for at in replaced):
             return next(filter(None, (place.change() for place in self._places)), None)
-        for read, tensors, before in self._readings:
+        for what, read, tensors, before in self._readings:
             if (now := list(map(read, tensors))) != before:
-                return self.labels[next(itertools.compress(tensors, map(operator.ne, before, now)))]
+                return self.labels[next(itertools.compress(tensors, map(operator.ne, before, now)))] + what
         return None
 
     def changes(self) -> Iterator[tuple[str, object]]:

@@ -40,6 +40,17 @@ class CarriedOver(UnsupportedError):
     """The step has used a tensor that an earlier trace left behind."""
 
 
+def _out_of_place(func: Any) -> Any:
+    """Found by its arguments, since its name may differ: `transpose_.default` is `transpose.int`."""
+    packet = getattr(aten, func._opname.removesuffix("_"), None)
+    forms = [getattr(packet, name) for name in packet.overloads()] if packet else []
+    return next((form for form in forms if _parameters(form) == _parameters(func)), None)
+
+
+def _parameters(func: Any) -> list[tuple[str, str]]:
+    return [(one.name, str(one.type)) for one in func._schema.arguments]
+
+
 class Recorder(TorchDispatchMode):
     def __init__(self, device: torch.device, names: dict[Tensor, str], module: Callable[[], str]) -> None:
         super().__init__()
@@ -172,7 +183,7 @@ class Recorder(TorchDispatchMode):
 
     def _change_layout(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor:
         """Recorded as a view, so that a value's layout never changes."""
-        view = getattr(getattr(aten, func._opname.removesuffix("_"), None), func._overloadname, None)
+        view = _out_of_place(func)
         if view is None or not view.is_view or not isinstance(args[0], fake_tensor.FakeTensor):
             self.refuse(f"changes a tensor's shape or memory in place, with {func._opname}.")
         self._record(view, args, kwargs)

@@ -112,14 +112,14 @@ class Runner:
     def _read_settings(self) -> dict[str, object]:
         kind, optimizer = self._subject.device.type, self._subject.optimizer
         scaling = self._trace.scaler_settings()
-        return {
-            "the optimizer's set-up": optimizer and update.structure(optimizer, self._state.names),
+        settings: dict[str, object] = {
             "a hook of all modules": [list(table) for table in _GLOBAL_HOOKS],
             "the loss scaler": [id(one) if isinstance(one, Tensor) else one for one in scaling],
             "a switch of torch.backends": batches.backend_switches(),
             "the autocast around the call": torch.is_autocast_enabled(kind)
             and torch.get_autocast_dtype(kind),
         }
+        return update.structure(optimizer, self._state.names) | settings if optimizer else settings
 
     def _require_same_step(self) -> None:
         """What has changed may make no difference to the operators, and only another trace can tell."""

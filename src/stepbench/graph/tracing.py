@@ -223,7 +223,7 @@ def _require_whole_step(subject: Subject, seen: Interception, updater: update.Up
     if left and not seen.cleared_first:
         raise UsageError(
             "step_fn leaves its gradients for the next step, and a graph starts from none. "
-            "Call optimizer.zero_grad() in it."
+            "Call optimizer.zero_grad() in it, without set_to_none=False."
         )
 
 

@@ -44,18 +44,19 @@ def require_traceable(optimizer: torch.optim.Optimizer) -> None:
     raise UnsupportedError(f"the optimizer cannot be traced: {why}.")
 
 
-def structure(optimizer: torch.optim.Optimizer, names: set[str]) -> list[object]:
+def structure(optimizer: torch.optim.Optimizer, names: set[str]) -> dict[str, object]:
     """What the operators take for granted, and the groups' values that the user's code may read by name."""
-    groups = [
-        (*map(id, group["params"]), *(bool(group.get(key)) for key in _SWITCHES))
-        for group in optimizer.param_groups
-    ]
+    groups = optimizer.param_groups
     readable = names - {"params", "lr"} if "param_groups" in names else set()
-    read = [
-        (key, value) for group in optimizer.param_groups for key, value in group.items() if key in readable
-    ]
+    read = [(key, value) for group in groups for key, value in group.items() if key in readable]
     read = [(key, id(value) if isinstance(value, Tensor) else repr(value)) for key, value in read]
-    return [*groups, read, any(step_hooks(optimizer))]
+    parts: dict[str, object] = {
+        "list of weights": [list(map(id, group["params"])) for group in groups],
+        **{f"use of {key}": [bool(group.get(key)) for group in groups] for key in _SWITCHES},
+        "use of hooks": any(step_hooks(optimizer)),
+        "set-up": read,
+    }
+    return {f"the optimizer's {name}": value for name, value in parts.items()}
 
 
 class Update:

@@ -24,6 +24,7 @@ class _Meaning:
         self._generators: dict[torch.device, int] = {}
         self._in_flight: dict[Storage, int] = {}
         self._effects: list[int] = []
+        self._checks: set[int] = set()  # they move with the updates, so their order means nothing
         self._defined = {one.value for one in program.inputs}
         given = [one for one in program.inputs if one.kind != "host"]
         for position, one in enumerate(given):
@@ -32,7 +33,7 @@ class _Meaning:
             self._run(op)
         left = [self._of(one.value) for one in given]
         drawn = {device: state for device, state in self._generators.items() if state != self._name("seed")}
-        self.outcome = left, list(map(self._of, program.outputs)), drawn, self._effects
+        self.outcome = left, list(map(self._of, program.outputs)), drawn, self._effects, self._checks
 
     def _name(self, *parts: Hashable) -> int:
         return self._names.setdefault(parts, len(self._names))
@@ -81,5 +82,7 @@ class _Meaning:
             self._contents[storage] = self._name(result, number)
         for position, storage in zip(op.writes, op.written, strict=True):
             self._contents[storage] = self._name(result, "written", position, self._of(op.inputs[position]))
-        if op.has_unseen_effect and not op.is_wait:  # a wait may move, and shows in what it writes
+        if op.func is operators.require_strides:
+            self._checks.add(result)
+        elif op.has_unseen_effect and not op.is_wait:  # a wait may move, and shows in what it writes
             self._effects.append(result)
