@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from stepbench.core.errors import UnsupportedError
+from stepbench.core.folders import OUR_FOLDER
 from stepbench.forecast.phantoms import Layout
 from stepbench.meters.dispatch import has_mask
-from stepbench.meters.source_lines import MACHINERY, OUR_FOLDER, TORCH_FOLDER, quoted_caller
+from stepbench.meters.source_lines import MACHINERY, TORCH_FOLDER, quoted_caller
 
 aten = torch.ops.aten
 # What these read steers arithmetic alone, and no size.

@@ -1,16 +1,15 @@
 """Telling the model's and the loss's code from PyTorch's and ours, to name the line behind a finding."""
 
 import contextlib
-import sysconfig
 import traceback
 from pathlib import Path
 
 import torch
 
+from stepbench.core.folders import LIBRARIES, OUR_FOLDER
+
 TORCH_FOLDER = str(Path(torch.__file__).parent) + "/"
-OUR_FOLDER = str(Path(__file__).parents[1]) + "/"
 MACHINERY = (TORCH_FOLDER, OUR_FOLDER, contextlib.__file__, "<")
-LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
 
 def caller(frames: traceback.StackSummary | None = None) -> str:

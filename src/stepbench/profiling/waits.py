@@ -16,9 +16,10 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
+from stepbench.core.folders import LIBRARIES
 from stepbench.core.profiled import Synchronisation
 from stepbench.meters.dispatch import has_mask
-from stepbench.meters.source_lines import LIBRARIES, MACHINERY
+from stepbench.meters.source_lines import MACHINERY
 from stepbench.workloads.trees import tensors_in
 
 _WARNING = "called a synchronizing CUDA operation"

@@ -11,9 +11,10 @@ import torch
 import torch.distributed as dist
 
 from stepbench.core.errors import StepbenchError, UnsupportedError, UsageError, summary
+from stepbench.core.folders import LIBRARIES
 from stepbench.core.job import Outcome
 from stepbench.meters import compiler
-from stepbench.meters.source_lines import LIBRARIES, MACHINERY
+from stepbench.meters.source_lines import MACHINERY
 
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|_STATUS_ALLOC_FAILED|std::bad_alloc",

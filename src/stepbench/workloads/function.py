@@ -17,11 +17,11 @@ from stepbench.axes import shape
 from stepbench.core import parse
 from stepbench.core.errors import UsageError, summary, unknown
 from stepbench.core.files import short_digest
+from stepbench.core.folders import LIBRARIES, OUR_FOLDER
 from stepbench.core.job import ModelFacts
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Variant
 from stepbench.core.settings import Settings
-from stepbench.meters.source_lines import LIBRARIES, MACHINERY
 from stepbench.workloads.adopt import adopt
 from stepbench.workloads.workload import Workload
 
@@ -69,7 +69,7 @@ def _source_digest(spec: ModelSpec) -> str:
     # Not by getattr, which makes a lazy module import more.
     files = {name: inspect.getattr_static(one, "__file__", None) for name, one in sys.modules.copy().items()}
     near = [file for _, file in sorted(files.items()) if isinstance(file, str) and file.startswith(folders)]
-    users = [file for file in near if file.endswith(".py") and not file.startswith(LIBRARIES + MACHINERY)]
+    users = [file for file in near if file.endswith(".py") and not file.startswith((*LIBRARIES, OUR_FOLDER))]
     paths = [Path(file) for file in dict.fromkeys([own, *users]) if file]
     return short_digest(b"".join(path.read_bytes() for path in paths if path.is_file()))
 
