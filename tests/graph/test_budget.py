@@ -17,7 +17,7 @@ from traced import SMALLEST, TracedPair, measured_peak, smallest_budget
 from training import PlainStep, adamw, build, mlp, points, squares, text
 
 import stepbench
-from stepbench.graph import costs, offload, operators
+from stepbench.graph import costs, offload, operators, planner
 from stepbench.graph.program import Storage, Value
 from stepbench.graph.verify import compute_the_same
 from stepbench.meters import bandwidth
@@ -214,6 +214,7 @@ def test_a_step_too_large_to_run_can_be_traced():
 
 
 def test_offloading_takes_the_place_of_recomputing(device, monkeypatch):
+    monkeypatch.setattr(planner, "_OFFLOAD_S_PER_BYTE", 0)  # or recomputing the first layer is cheaper
     if device.type == "cpu":  # a CPU has no host beside it, so pretend one
         monkeypatch.setattr(bandwidth, "host_bytes_per_s", lambda device: 1e12)
         monkeypatch.setattr(offload, "SMALLEST", 1000)
