@@ -1,7 +1,6 @@
 """`tune`: search, prove the leader, and keep the results whole throughout."""
 
 import dataclasses
-from pathlib import Path
 
 from stepbench.core.errors import UsageError
 from stepbench.core.job import Facts
@@ -32,11 +31,8 @@ class TuneStudy(GridStudy):
     def _prepare_files(self) -> None:
         emit, out = self._settings.emit, self._settings.out
         self._script = OutFile(emit, False, self._listener.notice, "--emit") if emit else None
-        if emit and emit.resolve() in (
-            Path(self._request.models[0].location).resolve(),
-            out and out.resolve(),
-        ):
-            raise UsageError(f"--emit {emit} would replace the model's file or --out. Name another.")
+        if emit and out and emit.resolve() == out.resolve():
+            raise UsageError(f"--emit {emit} would replace --out. Name another.")
 
     def _plan(self, facts: Facts, models: list[Surveyed]) -> list[grid.Planned]:
         (model,) = models
