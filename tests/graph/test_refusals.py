@@ -188,7 +188,11 @@ def test_what_changes_after_the_trace():
     for change, undo, cause in (
         (model.eval, model.train, "training"),
         (lambda: setattr(model[1], "p", 0.1), lambda: setattr(model[1], "p", 0.5), r"1\.p has"),
-        (lambda: model[0].requires_grad_(False), lambda: model[0].requires_grad_(True), "requires_grad"),
+        (
+            lambda: model[0].requires_grad_(False),
+            lambda: model[0].requires_grad_(True),
+            "weight.requires_grad",
+        ),
         (lambda: model[0].register_forward_hook(doubled), model[0]._forward_hooks.clear, "0._forward_hooks"),
         (
             lambda: model[0].bias.register_hook(torch.neg),

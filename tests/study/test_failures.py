@@ -102,7 +102,7 @@ def test_the_time_limit_stops_the_run_and_resume_finishes_it(run, launcher, tmp_
     }
     results = run(user("troubled"), time_limit=8, **options)
     assert [row.status for row in results.rows] == ["ok", "timeout", "timeout"]
-    assert "s into its first process" in results.rows[1].reason
+    assert "--time-limit" in results.rows[1].reason and "s into its first process" in results.rows[1].reason
     assert results.rows[2].reason == "--time-limit was reached before it had run."
     assert len(json.loads(options["out"].read_text())["unfinished"]) == 2
 

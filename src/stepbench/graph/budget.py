@@ -24,7 +24,7 @@ Budget = int | Literal["smallest"] | None
 
 # CUDA's allocator hands out a block whole where less than 1 MiB of it would be left.
 _USABLE_SHARE = {"cuda": 0.99, "cpu": 1.0}
-_OF_COPY_RATE = 0.6  # a copy is slower beside other work
+_OF_COPY_RATE = 0.6  # a copy is slower beside other work: planned at 0.8, it held an H100's step up
 
 
 @dataclass(frozen=True)
