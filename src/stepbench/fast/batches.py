@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_flatten
 
 from stepbench.core.errors import UnsupportedError
+from stepbench.fast import attention
 
 _CONSTANTS = (type(None), bool, int, float, str, bytes, enum.Enum, torch.dtype, torch.device)
 
@@ -45,10 +46,4 @@ def backend_switches() -> Hashable:
     """Those that choose kernels, which a graph has baked in."""
     cuda, cudnn = torch.backends.cuda, torch.backends.cudnn
     precision = (cuda.matmul.fp32_precision, cudnn.conv.fp32_precision)  # type: ignore[attr-defined]
-    return attention_switches(), precision, torch.are_deterministic_algorithms_enabled()
-
-
-def attention_switches() -> Hashable:
-    """Compiled code has these baked in too, and Dynamo does not watch them."""
-    cuda = torch.backends.cuda
-    return cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return attention.switches(), precision, torch.are_deterministic_algorithms_enabled()

@@ -63,13 +63,14 @@ class Engine:
 
     def _leave_out_for_machine(self) -> None:
         if self.gpu is None:
-            for name in ("graph", "masks", "head", "direct", "overlap", "update", "fuse"):
+            for name in ("graph", "masks", "attend", "head", "direct", "overlap", "update", "fuse"):
                 self._techniques.leave_out(name, "it needs an NVIDIA GPU")
         elif not self.gpu.has_triton:
             for name in ("compile", "head", "update"):
                 self._techniques.leave_out(name, "it needs Triton")
         elif not self.gpu.is_hopper:
-            self._techniques.leave_out("fuse", "its kernel is made for the H100's generation")
+            for name in ("attend", "fuse"):
+                self._techniques.leave_out(name, "its kernel is made for the H100's generation")
         if self._replicas and self._replicas.wrapper:
             self._techniques.leave_out("graph", _TIED_TO_A_STREAM)
         if "graph" not in self._techniques:

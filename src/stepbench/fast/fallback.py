@@ -12,7 +12,7 @@ from stepbench.fast.techniques import Techniques
 T = TypeVar("T")
 
 # The least costly to lose, and to try without, come first.
-_SUSPECTS = ("fuse", "update", "head", "masks", "overlap", "direct", "merge", "compile", "graph")
+_SUSPECTS = ("fuse", "update", "head", "masks", "overlap", "direct", "attend", "merge", "compile", "graph")
 
 
 def with_fallback(techniques: Techniques, attempt: Callable[[], T], plainly: Callable[[], object]) -> T:

@@ -8,14 +8,14 @@ output's gradient. An autograd node outside the graph receives those, and can mu
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
 from stepbench.fast import copies, inductor
-from stepbench.fast.attention import prefer_flash
+from stepbench.fast.attention import replace_attention
 from stepbench.fast.gradients import Gradients, Product
 from stepbench.fast.layers import Layer, example, groups_in, may_use_strides
 
@@ -31,10 +31,20 @@ class _Tapped:
     shapes: tuple[Sequence[Any], Sequence[Any]]
 
 
+class Rewrites(NamedTuple):
+    """By the names of their techniques."""
+
+    merge: bool
+    attend: bool
+    direct: bool
+
+
 class Backend:
-    def __init__(self, merge: bool, defer: bool, gradients: Callable[[], Gradients]) -> None:
-        self._merge, self._defer, self._gradients = merge, defer, gradients
-        self.graphs = self.merged = 0
+    def __init__(self, rewrites: Rewrites, gradients: Callable[[], Gradients]) -> None:
+        self._merge, self._attend, self._defer = rewrites
+        self._gradients = gradients
+        self.graphs = self.merged = self.attended = 0
+        self.attention_obstacle = "no compiled block calls SDPA in a way that can be replaced"
 
     def __call__(self, module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         graph = fx.Graph()
@@ -46,7 +56,8 @@ class Backend:
         defer = self._defer and bool(evaluate)
         casts = _cast_together(graph, groups, defer) if self._merge else {}
         merged = bool(casts) or any(len(group) > 1 for group in groups)
-        changed = (any_layout and prefer_flash(graph)) or merged
+        attended = bool(self._attend and any_layout and evaluate) and self._replace_attention(graph)
+        changed = attended or merged
         if changed:
             _let_views_copy(graph)
         tapped = [tap for group in groups if (tap := _rewrite(graph, group, inputs, defer, casts))]
@@ -65,6 +76,12 @@ class Backend:
             return compiled(*args, *_Receiver.apply(self._gradients(), tapped, shapes, *owners))
 
         return run
+
+    def _replace_attention(self, graph: fx.Graph) -> bool:
+        replaced, obstacle = replace_attention(graph)
+        self.attended += replaced
+        self.attention_obstacle = obstacle or self.attention_obstacle
+        return bool(replaced)
 
 
 def _let_views_copy(graph: fx.Graph) -> None:

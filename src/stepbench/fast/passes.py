@@ -8,10 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stepbench.fast.batches import attention_switches
+from stepbench.fast import attention
 from stepbench.fast.crossings import Crossings
 from stepbench.fast.cuda import Cuda, Lane
 from stepbench.fast.gradients import ByWeight, Gradients
+from stepbench.fast.linears import Rewrites
 from stepbench.fast.logits import Head, find_head, with_real_logits
 from stepbench.fast.lookups import by_rows
 from stepbench.fast.patching import transformers_under_capture
@@ -120,9 +121,9 @@ class Passes:
     def _current_regions(self) -> Regions | None:
         if "compile" not in self._techniques:
             return None
-        rewrites = ("merge" in self._techniques, "direct" in self._techniques)
-        if (key := (rewrites, attention_switches())) not in self._regions:
-            self._regions[key] = Regions(self.model, self._modules, *rewrites)
+        rewrites = Rewrites(*(name in self._techniques for name in Rewrites._fields))
+        if (key := (rewrites, attention.switches())) not in self._regions:
+            self._regions[key] = Regions(self.model, self._modules, rewrites)
         return self._regions[key]
 
     def _idle(
@@ -130,6 +131,7 @@ class Passes:
     ) -> dict[str, str | None]:
         idle: dict[str, str | None] = dict.fromkeys(("compile", "merge", "head", "direct", "overlap", "fuse"))
         if regions:
+            idle["attend"] = None if regions.backend.attended else regions.backend.attention_obstacle
             self._techniques.details["compile"] = regions.describe()
             if not regions.backend.graphs:
                 idle["compile"] = "torch.compile compiled nothing"

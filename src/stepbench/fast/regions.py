@@ -10,7 +10,7 @@ from torch import nn
 from stepbench.core.errors import UnsupportedError
 from stepbench.fast import inductor
 from stepbench.fast.gradients import Gradients
-from stepbench.fast.linears import Backend
+from stepbench.fast.linears import Backend, Rewrites
 from stepbench.fast.patching import around_forward, is_empty_cache
 from stepbench.workloads.structure import repeated_blocks
 
@@ -25,10 +25,10 @@ def choose_regions(model: nn.Module) -> list[nn.Module]:
 
 
 class Regions:
-    def __init__(self, model: nn.Module, modules: list[nn.Module], merge: bool, defer: bool) -> None:
+    def __init__(self, model: nn.Module, modules: list[nn.Module], rewrites: Rewrites) -> None:
         self._model, self._modules = model, modules
         self._current: list[Gradients] = []
-        self.backend = Backend(merge, defer, functools.partial(self._current.__getitem__, -1))
+        self.backend = Backend(rewrites, functools.partial(self._current.__getitem__, -1))
         self._callers = {kind: inductor.compiled_caller(self.backend) for kind in map(type, modules)}
 
     @contextlib.contextmanager

@@ -10,6 +10,7 @@ TECHNIQUES = {
     "masks": "transformers may drop an attention mask that the batch proves idle",
     "compile": "torch.compile makes the kernels",
     "merge": "linear layers with the same input run as one product, and a block's weights are cast at once",
+    "attend": "attention runs on kernels of our own, in one launch each way, and skips what a mask hides",
     "head": "the last linear layer and cross-entropy share one padded copy of the logits",
     "direct": "gradients of linear layers and embeddings bypass autograd, and are used as they come",
     "overlap": "weight gradients and their updates run beside the rest of the backward pass",
@@ -21,6 +22,7 @@ _NEEDS = {
     "overlap": ["graph", "direct"],
     "update": ["graph"],
     "merge": ["compile"],
+    "attend": ["compile"],
     "fuse": ["update", "direct"],
 }
 

@@ -24,6 +24,7 @@ _ATTENTION_SIGNS = {
     "flash": ("aten::_scaled_dot_product_flash_attention", "pytorch_flash::flash_fwd"),
     "efficient": ("aten::_scaled_dot_product_efficient_attention", "fmha_cutlassF"),
     "cudnn": ("aten::_scaled_dot_product_cudnn_attention", "cudnn_generated_fort_native_sdpa"),
+    "stepbench": ("stepbench::attend", "_attention_forward"),
     "math": ("aten::_scaled_dot_product_attention_math",),
 }
 

@@ -13,7 +13,7 @@ Table = tuple[tuple[Kind, str], ...]
 # Whatever runs within these, forward or backward.
 _BY_CAUSE: Table = (
     ("communication", r"^_?c10d\w*::|^FSDP::|^torch(::|\.)distributed"),
-    ("attention", r"^\w+::_?(scaled_dot_product|flash_att|efficient_att)"),
+    ("attention", r"^\w+::_?(scaled_dot_product|flash_att|efficient_att|attend)"),
     ("normalisation", r"^aten::\w*(layer|batch|group|instance|rms)_norm"),
 )
 _BY_OPERATOR: Table = (
