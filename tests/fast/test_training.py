@@ -38,12 +38,12 @@ def test_layers_are_merged_under_autocast_with_a_loss_scaler(gpu, name):
         assert scales[-1] == pair.plain.scaler.get_scale()
     pair.assert_same_weights()
     assert min(scales) < 2**21, "no update was skipped"
-    assert pair.used == IN_FP32 - {"update"}, pair.ours.explain()
+    assert pair.used == IN_FP32 - {"update"} | {"attend"}, pair.ours.explain()
 
 
 def test_the_update_reads_narrow_gradients(gpu):
     pair = Pair(build("bert", gpu), autocast=torch.float16, tolerance=0.05)
-    assert pair.train(text(seed, gpu) for seed in range(3)).used == IN_FP32 | {"fuse"}
+    assert pair.train(text(seed, gpu) for seed in range(3)).used == IN_FP32 | {"attend", "fuse"}
 
 
 def test_two_hundred_steps_follow_one_cycle_over_several_groups(gpu):

@@ -102,13 +102,13 @@ def _as_layer(node: fx.Node) -> Layer | None:
     else:
         return None
     assert isinstance(x, fx.Node) and isinstance(weight, fx.Node) and isinstance(bias, fx.Node | None)
-    plain = _is_weight(weight, 2) and (bias is None or _is_weight(bias, 1))
+    plain = is_weight(weight, 2) and (bias is None or is_weight(bias, 1))
     if not plain or not example(node).is_floating_point() or example(x)._version:
         return None
     return Layer(node, weight, bias, node.target is torch.addmm)
 
 
-def _is_weight(node: fx.Node, dimensions: int) -> bool:
+def is_weight(node: fx.Node, dimensions: int) -> bool:
     if node.op != "placeholder":
         return False
     value = example(node)

@@ -6,8 +6,7 @@ output's gradient. An autograd node outside the graph receives those, and can mu
 """
 
 import operator
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -16,19 +15,10 @@ from torch.nn import functional
 
 from stepbench.fast import copies, inductor
 from stepbench.fast.attention import replace_attention
-from stepbench.fast.gradients import Gradients, Product
+from stepbench.fast.gradients import Gradients
 from stepbench.fast.layers import Layer, example, groups_in, may_use_strides
-
-
-@dataclass
-class _Tapped:
-    """A product whose weight gradients are left out. The numbers are positions among the graph's inputs."""
-
-    weights: list[int]
-    biases: list[int]
-    input_major: bool
-    dtype: torch.dtype
-    shapes: tuple[Sequence[Any], Sequence[Any]]
+from stepbench.fast.taps import Tapped, new_tap, open_taps
+from stepbench.fast.vectors import tap_vectors
 
 
 class Rewrites(NamedTuple):
@@ -61,6 +51,7 @@ class Backend:
         if changed:
             _let_views_copy(graph)
         tapped = [tap for group in groups if (tap := _rewrite(graph, group, inputs, defer, casts))]
+        tapped += tap_vectors(graph, inputs) if defer and any_layout and tapped else []
         device = example(groups[0][0].node).device if groups else None
         extra = inductor.fake_inputs([(shape, tap.dtype) for tap in tapped for shape in tap.shapes], device)
         rewritten = fx.GraphModule(module, graph) if changed or tapped else module
@@ -71,9 +62,7 @@ class Backend:
 
         def run(*args: Any) -> Any:
             assert evaluate
-            owners = [args[position] for tap in tapped for position in (*tap.weights, *tap.biases)]
-            shapes = [(evaluate(shape, args), tap.dtype) for tap in tapped for shape in tap.shapes]
-            return compiled(*args, *_Receiver.apply(self._gradients(), tapped, shapes, *owners))
+            return compiled(*args, *open_taps(self._gradients(), tapped, evaluate, args))
 
         return run
 
@@ -112,7 +101,7 @@ def _cast_together(graph: fx.Graph, groups: list[list[Layer]], defer: bool) -> d
 
 def _rewrite(
     graph: fx.Graph, group: list[Layer], inputs: list[fx.Node], defer: bool, casts: dict[fx.Node, fx.Node]
-) -> _Tapped | None:
+) -> Tapped | None:
     first = group[0]
     output = example(first.node)
     weights, biases = [layer.weight for layer in group], [layer.bias for layer in group if layer.bias]
@@ -121,12 +110,8 @@ def _rewrite(
     if len(group) == 1 and not defer and first.weight not in casts:
         return None
 
-    widths, taps = [example(layer.node).shape[-1] for layer in group], None
-    if defer:
-        with graph.inserting_after(graph.find_nodes(op="placeholder")[-1]):
-            input_tap = graph.placeholder(f"{first.node.name}_input_tap")
-        with graph.inserting_after(input_tap):
-            taps = (input_tap, graph.placeholder(f"{first.node.name}_output_tap"))
+    widths = [example(layer.node).shape[-1] for layer in group]
+    taps = [new_tap(graph, f"{first.node.name}_{side}") for side in ("input", "output")] if defer else []
     with graph.inserting_before(first.node):
         narrow = ([casts.get(node, node) for node in nodes] for nodes in (weights, biases))
         arguments = (first.input, *narrow, output.dtype, first.input_major, taps)
@@ -142,7 +127,7 @@ def _rewrite(
     if not defer:
         return None
     weight_positions, bias_positions = ([inputs.index(node) for node in nodes] for nodes in trained)
-    return _Tapped(weight_positions, bias_positions, first.input_major, output.dtype, shapes)
+    return Tapped(weight_positions, bias_positions, output.dtype, shapes, first.input_major)
 
 
 def _product(
@@ -151,7 +136,7 @@ def _product(
     biases: list[Tensor],
     dtype: torch.dtype,
     input_major: bool,
-    taps: tuple[Tensor, Tensor] | None,
+    taps: list[Tensor],
 ) -> Tensor:
     def joined(parts: list[Tensor]) -> Tensor:
         narrow = [(part.detach() if taps else part).to(dtype) for part in parts]
@@ -171,23 +156,3 @@ class _Tap(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         return gradient, None, ctx.saved_tensors[0], gradient
-
-
-class _Receiver(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, gradients: Gradients, tapped: list[_Tapped], shapes: list[Any], *owners: Tensor
-    ) -> tuple[Tensor, ...]:
-        ctx.gradients, ctx.tapped, ctx.owners = gradients, tapped, owners
-        ctx.set_materialize_grads(False)
-        return tuple(inductor.hollow(shape, dtype, owners[0].device) for shape, dtype in shapes)
-
-    @staticmethod
-    def backward(ctx: Any, *sides: Tensor | None) -> tuple[None, ...]:
-        owners, products = iter(ctx.owners), []
-        for tap, x, dy in zip(ctx.tapped, sides[::2], sides[1::2], strict=True):
-            weights, biases = ([next(owners) for _ in positions] for positions in (tap.weights, tap.biases))
-            if x is not None and dy is not None:
-                products.append(Product(weights, biases, x, dy, tap.input_major))
-        ctx.gradients.add(products)
-        return (None,) * (3 + len(ctx.owners))
