@@ -147,6 +147,10 @@ def held_to_math(*qkv):
         return functional.scaled_dot_product_attention(*(one[..., :16] for one in qkv))
 
 
+def long_and_dense(*qkv):
+    return functional.scaled_dot_product_attention(*(one[..., :16].repeat(1, 1, 65, 1) for one in qkv))
+
+
 def without_heads(*qkv):
     return functional.scaled_dot_product_attention(*(one[:, 0, :, :16] for one in qkv))
 
@@ -158,6 +162,7 @@ def without_heads(*qkv):
         (functional.scaled_dot_product_attention, None, "not in 16 bits"),
         (biased, torch.float16, "has a bias"),
         (held_to_math, torch.float16, "kernel has been chosen"),
+        (long_and_dense, torch.float16, "cuDNN is quicker"),
         (without_heads, torch.float16, "unusual shapes"),
     ],
 )

@@ -2,12 +2,15 @@
 
 import pytest
 import torch
+from functorch.compile import make_boxed_func
 from torch import nn
-from torch.nn.functional import cross_entropy
+from torch._dynamo.backends.common import aot_autograd
+from torch.nn.functional import cross_entropy, layer_norm
 from torch.nn.utils import prune
-from training import Pair, PlainStep, adamw, used
+from training import Pair, PlainStep, adamw, squares, used
 
 import stepbench
+from stepbench.fast import inductor, linears, vectors
 from stepbench.fast.products import sum_columns
 
 QUICK = ["compile"]
@@ -64,6 +67,60 @@ def test_weights_that_pruning_computes_pass_their_gradients_on(gpu):
         plain(repeating(seed, gpu))
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=1e-3, atol=1e-5)
     assert "head" in used(ours)
+
+
+class Normed(nn.Module):
+    def __init__(self, body):
+        super().__init__()
+        self.layer, self.body = nn.Linear(8, 8), body
+        self.scale, self.shift = nn.Parameter(torch.randn(8)), nn.Parameter(torch.randn(8))
+
+    def forward(self, x):
+        return self.body(self.layer(x), self.scale, self.shift).sin()
+
+
+@pytest.fixture
+def calls(monkeypatch):
+    """The functions that the compiled graphs call, and those that their backward passes do."""
+    found = []
+
+    def compile_graph(module, examples):
+        found.extend(node.target for node in module.graph.nodes)
+        return aot_autograd(fw_compiler=noting)(module, examples)
+
+    def noting(module, _):
+        found.extend(node.target for node in module.graph.nodes)
+        return make_boxed_func(module)
+
+    monkeypatch.setattr(inductor, "compile_graph", compile_graph)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("body", "rows", "taken_out"),
+    [
+        (lambda x, scale, shift: layer_norm(x, (8,), scale, bias=shift, eps=0.5), 44, 2),
+        (lambda x, scale, shift: shift + scale * x.transpose(0, 1), 64, 2),
+        (lambda x, scale, shift: layer_norm(x, (8,), scale) + shift * shift.cos(), 8, 1),
+        (lambda x, scale, shift: layer_norm(x, (8,), scale + 1, shift.detach()), 8, 0),
+        (lambda x, scale, shift: x * scale + shift, 67, 0),
+    ],
+    ids=["layer norm", "scale and shift", "used twice", "computed", "a prime number of rows"],
+)
+def test_vectors_that_act_on_every_row(gpu, calls, body, rows, taken_out):
+    torch.manual_seed(0)
+    pair = Pair(nn.Sequential(Normed(body), Normed(body)).to(gpu), loss_fn=squares)
+    pair.train(torch.randn(3, rows, 8).to(gpu) for _ in range(2))
+    assert calls.count(vectors._spread) == taken_out * calls.count(linears._product)
+    assert "direct" in pair.used
+
+
+def test_a_thin_layer_passes_its_gradient_on_in_shares(gpu, calls):
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 4), nn.Tanh(), nn.Linear(4, 512, bias=False)).to(gpu)
+    pair = Pair(model, loss_fn=lambda model, x: model(x).sin().sum(), without=["head"])
+    pair.train(torch.randn(3, rows, 8).to(gpu) for rows in (5, 5, 7))
+    assert torch.ops.aten.bmm.default in calls
 
 
 def test_column_sums_of_any_shape_overflow_as_torchs_do(gpu):

@@ -66,12 +66,15 @@ def test_two_hundred_steps_in_bf16_are_as_near_to_fp32_as_eager_ones(make, batch
         assert (ours - exact).norm() <= 2 * (eager - exact).norm()
 
 
-@pytest.mark.parametrize("options", [{"max_grad_norm": 0.5}, {"autocast": torch.float16, "tolerance": 0.05}])
-def test_a_short_last_batch_and_new_lengths_train_the_same(options):
+HALF = {"autocast": torch.float16, "tolerance": 0.05}
+
+
+@pytest.mark.parametrize(("options", "hidden"), [({"max_grad_norm": 0.5}, None), (HALF, None), (HALF, 2)])
+def test_a_short_last_batch_and_new_lengths_train_the_same(options, hidden):
     pair = Pair(build("llama", GPU), **options)
     shapes = [(4, 16), (4, 16), (3, 16), (3, 12), (4, 16)]
-    pair.train(text(seed, GPU, *shape) for seed, shape in enumerate(shapes))
-    assert "3 kept" in pair.ours.explain()
+    pair.train(text(seed, GPU, *shape, padded=hidden) for seed, shape in enumerate(shapes))
+    assert "3 kept" in pair.ours.explain() and ("attend" in pair.used) == (options is HALF)
 
 
 def test_checkpointing_recomputes_the_same_dropout():

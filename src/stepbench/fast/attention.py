@@ -14,6 +14,7 @@ from stepbench.fast.layers import example
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _WIDTHS = (16, 32, 64)
 LONGEST, KEYS_IN_A_WORD = 1024, 64
+_LONGEST_DENSE = 256
 _MOST_ENTRIES = 2**31  # for offsets of 32 bits
 
 
@@ -53,6 +54,8 @@ def _obstacle(node: fx.Node, given: dict[str, Any]) -> str | None:
         return "the attention has unusual shapes or options"
     if query.shape[3] not in _WIDTHS or query.shape[2] > LONGEST or key.shape[2] > LONGEST:
         return f"its kernels are for heads of width 16, 32 or 64, and lengths up to {LONGEST}"
+    if key.shape[2] > _LONGEST_DENSE and not (rate or given.get("is_causal") or given.get("attn_mask")):
+        return f"beyond a length of {_LONGEST_DENSE}, cuDNN is quicker where nothing is masked or dropped"
     return None
 
 
@@ -88,7 +91,7 @@ def _packed(mask: Tensor, queries: int, keys: int) -> Tensor:
     mask = mask[(None,) * (4 - mask.ndim)].expand(-1, -1, queries, keys)
     words = _words_for(keys)
     bits = functional.pad(mask, (0, words * KEYS_IN_A_WORD - keys)).unflatten(3, (words, KEYS_IN_A_WORD))
-    return (bits.transpose(2, 3).long() << torch.arange(KEYS_IN_A_WORD, device=mask.device)).sum(4)
+    return torch.sum(bits.transpose(2, 3).long() << torch.arange(KEYS_IN_A_WORD, device=mask.device), 4)
 
 
 def _like(tensor: Tensor, heads: int) -> Tensor:

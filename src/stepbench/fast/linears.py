@@ -1,8 +1,7 @@
-"""A torch.compile backend that rewrites a graph's linear layers, then hands it to Inductor.
+"""A torch.compile backend that rewrites a graph's linear layers and attention, then hands it to Inductor.
 
-Layers that share an input become one product, and all weights are cast at once. Weight gradients leave the
-graph: it gets two empty extra inputs for each product, whose "gradients" are the product's input and its
-output's gradient. An autograd node outside the graph receives those, and can multiply them on another stream.
+Layers that share an input become one product, all weights are cast at once, and their gradients leave the
+graph through taps.
 """
 
 import operator
@@ -13,7 +12,7 @@ import torch
 from torch import Tensor, fx
 from torch.nn import functional
 
-from stepbench.fast import copies, inductor
+from stepbench.fast import copies, inductor, thin
 from stepbench.fast.attention import replace_attention
 from stepbench.fast.gradients import Gradients
 from stepbench.fast.layers import Layer, example, groups_in, may_use_strides
@@ -114,7 +113,7 @@ def _rewrite(
     taps = [new_tap(graph, f"{first.node.name}_{side}") for side in ("input", "output")] if defer else []
     with graph.inserting_before(first.node):
         narrow = ([casts.get(node, node) for node in nodes] for nodes in (weights, biases))
-        arguments = (first.input, *narrow, output.dtype, first.input_major, taps)
+        arguments: tuple[Any, ...] = (first.input, *narrow, output.dtype, first.input_major, taps)
         parts = [product := graph.call_function(_product, arguments)]
         if len(group) > 1:
             split = graph.call_function(copies.split, (product, widths))
@@ -143,7 +142,8 @@ def _product(
         return torch.cat(narrow) if len(narrow) > 1 else narrow[0]
 
     x, weight = x.to(dtype), joined(weights)
-    y = functional.linear(x, weight.T if input_major else weight, joined(biases) if biases else None)
+    linear = thin.linear if taps else functional.linear
+    y = linear(x, weight.T if input_major else weight, joined(biases) if biases else None)
     return _Tap.apply(y, x.detach(), *taps) if taps else y  # type: ignore[no-any-return]
 
 

@@ -16,14 +16,14 @@ from stepbench.fast.layers import example, is_weight
 from stepbench.fast.taps import Tapped, new_tap
 
 _LAYER_NORM = ("input", "normalized_shape", "weight", "bias", "eps")
-_ROWS_IN_A_SUM = range(64, 7, -1)
+_ROWS_IN_A_SUM = range(64, 7, -1)  # few, so that Inductor sums them in one stage
 
 
 def tap_vectors(graph: fx.Graph, inputs: list[fx.Node]) -> list[Tapped]:
     tapped: list[Tapped] = []
 
-    def spread(vector: fx.Node | None, node: fx.Node) -> fx.Node | None:
-        if vector is None or (shape := _partial_sums(vector, node)) is None:
+    def spread(vector: Any, node: fx.Node) -> Any:
+        if (shape := _partial_sums(vector, node)) is None:
             return vector
         tapped.append(Tapped([], [inputs.index(vector)], torch.float32, [shape]))
         tap = new_tap(graph, vector.name)
@@ -31,10 +31,8 @@ def tap_vectors(graph: fx.Graph, inputs: list[fx.Node]) -> list[Tapped]:
             return graph.call_function(_spread, (vector, tuple(example(node).shape), tap))
 
     for node in list(graph.nodes):
-        if node.target in (operator.mul, operator.add) and _partial_sums(node.args[0], node):
-            node.update_arg(0, spread(node.args[0], node))
-        elif node.target in (operator.mul, operator.add) and _partial_sums(node.args[1], node):
-            node.update_arg(1, spread(node.args[1], node))
+        if node.target in (operator.mul, operator.add):
+            node.args = tuple(spread(side, node) for side in node.args)
         elif node.target in (functional.layer_norm, torch.layer_norm):
             given: dict[str, Any] = {**dict(zip(_LAYER_NORM, node.args, strict=False)), **node.kwargs}
             if _partial_sums(given.get("weight"), node):

@@ -44,7 +44,7 @@ def analyse(plan: Plan, costs: Costs, nodes: dict[Op | Value, fx.Node], planning
         planning_s=round(planning_s, 3),
         budget_bytes=plan.budget,
         plain_peak_bytes=plan.resident + int(timeline.live_bytes(plan.plain, costs.scratch)[1].max()),
-        recomputed_ms=_ms(sum(costs.seconds(op) for op in program.ops if op.role == "recompute")),
+        recomputed_ms=_ms(costs.recomputed_seconds(program)),
         early_update=plan.updates_early,
         offloaded_bytes=plan.offloaded_bytes,
         timeline=live.tolist(),

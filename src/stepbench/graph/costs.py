@@ -60,6 +60,9 @@ class Costs:
     def seconds(self, op: Op) -> float:
         return self.of(op).seconds or 0.0
 
+    def recomputed_seconds(self, program: Program) -> float:
+        return sum(self.seconds(op) for op in program.ops if op.role == "recompute")
+
     def scratch(self, op: Op) -> int:
         return self.of(op).scratch
 

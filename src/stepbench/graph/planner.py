@@ -65,8 +65,7 @@ class Planner:
         return self._with_fewest_trips(update_early(late), limit, rate)
 
     def _added_seconds(self, program: Program) -> float:
-        again = sum(self._costs.seconds(op) for op in program.ops if op.role == "recompute")
-        return again + _OFFLOAD_S_PER_BYTE * offloaded_bytes(program)
+        return self._costs.recomputed_seconds(program) + _OFFLOAD_S_PER_BYTE * offloaded_bytes(program)
 
     def _choose(self, limit: int, rate: float | None) -> list[Option]:
         """Options do not quite add up, and offloading is none of them, so each choice corrects the next."""
