@@ -85,7 +85,7 @@ def test_dropout_keeps_its_share_independently_and_the_same_in_both_passes(gpu, 
     seed = torch.tensor([7], device=gpu)
 
     def run(*inputs, seed=seed):
-        return torch.ops.stepbench.attend(*inputs, None, seed, causal, 0.25, rate)
+        return torch.ops.stepbench.attend(*inputs, None, seed, [0, 1, 2, 3], causal, 0.25, rate)
 
     def keeps(seed):
         words = run(*tensors[:3], seed=seed)[2].transpose(2, 3)
@@ -137,6 +137,10 @@ class Attention(nn.Module):
         return self.call(*self.project(x)[:, None].chunk(3, -1)).square().mean()
 
 
+def call_model(model, x):
+    return model(x)
+
+
 def biased(*qkv):
     bias = torch.arange(4.0, device=qkv[0].device).expand(4, 4)
     return functional.scaled_dot_product_attention(*(one[..., :16] for one in qkv), bias)
@@ -168,7 +172,38 @@ def without_heads(*qkv):
 )
 def test_other_attention_stays_with_sdpa(gpu, call, autocast, reason):
     torch.manual_seed(0)
-    pair = Pair(Attention(call).to(gpu), loss_fn=lambda model, x: model(x), autocast=autocast, tolerance=0.05)
+    pair = Pair(Attention(call).to(gpu), loss_fn=call_model, autocast=autocast, tolerance=0.05)
     pair.train(torch.randn(2, 4, 8).to(gpu) for _ in range(2))
     assert "compile" in pair.used and "attend" not in pair.used
     assert reason in pair.ours.explain()
+
+
+def two_heads(*qkv):
+    return (one[:, 0, :, :32].unflatten(2, (2, 16)).transpose(1, 2).contiguous() for one in qkv)
+
+
+def written_through_a_view(*qkv):
+    output = functional.scaled_dot_product_attention(*two_heads(*qkv)) * 2
+    output.flatten(0, 1)[::2] = 0
+    return output
+
+
+def written_to_a_copy(*qkv):
+    output = functional.scaled_dot_product_attention(*two_heads(*qkv)) * 2
+    return output.transpose(1, 2).contiguous().relu_().transpose(1, 2) + output
+
+
+@pytest.mark.parametrize("call", [written_through_a_view, written_to_a_copy])
+def test_views_of_the_output_stay_views_and_copies_copies(gpu, call):
+    torch.manual_seed(0)
+    pair = Pair(Attention(call).to(gpu), loss_fn=call_model, autocast=torch.float16, tolerance=0.05)
+    assert "attend" in pair.train(torch.randn(2, 4, 8).to(gpu) for _ in range(2)).used
+
+
+def test_explain_speaks_of_the_latest_call(gpu, monkeypatch):
+    monkeypatch.setattr(attention, "_LONGEST_DENSE", 5)
+    model = Attention(written_to_a_copy).to(gpu)
+    step = stepbench.compile_step(model, adamw(model), loss_fn=call_model, autocast=torch.float16)
+    for length in (4, 6, 4):
+        step(torch.randn(2, length, 8).to(gpu))
+        assert ("attend" in used(step)) == (length == 4), step.explain()

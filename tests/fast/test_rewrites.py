@@ -37,6 +37,11 @@ def detached(block, x):
     return block.q(x) * block.k(x).detach()
 
 
+def lends_its_shape(block, x):
+    k = block.k(x)
+    return block.q(x).expand_as(k).to(k) * k.detach()
+
+
 def clamped_between(block, x):
     q = block.q(x)
     with torch.no_grad():
@@ -85,7 +90,7 @@ def trained(gpu, body, loss_fn, blocks=2, autocast=torch.float16):
     return pair.train(torch.randn(16, 8).to(gpu) for _ in range(2))
 
 
-@pytest.mark.parametrize("body", [plain, strided, detached, clamped_between])
+@pytest.mark.parametrize("body", [plain, strided, detached, lends_its_shape, clamped_between])
 def test_layers_with_one_input(gpu, merges, body):
     pair = trained(gpu, body, mean_square)
     assert merges[0] == (body is plain)
@@ -111,6 +116,19 @@ def test_a_weight_that_a_recomputation_reads_is_not_updated_before(gpu):
         return model[1:](x).square().mean()
 
     assert "fuse" in trained(gpu, plain, loss_fn, blocks=5).used
+
+
+def test_a_widening_layer_before_the_blocks_is_no_head(gpu):
+    def loss_fn(model, x):
+        x = model[0](x)
+        for block in model[1]:
+            x = checkpoint(block, x, use_reentrant=False)
+        return x.square().mean()
+
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(3, 8), nn.Sequential(Block(plain), Block(plain))).to(gpu)
+    said = Pair(model, loss_fn=loss_fn).train(torch.randn(16, 3).to(gpu) for _ in range(2)).ours.explain()
+    assert "1 compiled graph" in said and "runs before them" in said
 
 
 def test_a_later_choice_of_attention_kernel_is_followed(monkeypatch):

@@ -13,7 +13,8 @@ def test_a_cpu_gets_the_compiled_step_and_is_told_what_it_goes_without(run):
     assert step.observed["techniques"] == ["compile"] and step.compilation.graphs == 1
     assert step.forward_ms and step.backward_ms and step.optimizer_ms
     notes = " ".join(rendered(results).split())
-    assert "without graph, masks, head, direct, overlap, update, fuse: it needs an NVIDIA GPU." in notes
+    left_out = "graph, masks, attend, head, direct, overlap, update, fuse"
+    assert f"without {left_out}: it needs an NVIDIA GPU." in notes
     assert captured.status == "unsupported" and "NVIDIA GPU" in captured.reason
 
 

@@ -77,21 +77,22 @@ def test_a_short_last_batch_and_new_lengths_train_the_same(options, hidden):
     assert "3 kept" in pair.ours.explain() and ("attend" in pair.used) == (options is HALF)
 
 
-def test_checkpointing_recomputes_the_same_dropout():
+@pytest.mark.parametrize(("autocast", "tolerance"), [(None, 1e-3), (torch.float16, 0.02)])
+def test_checkpointing_recomputes_the_same_dropout(autocast, tolerance):
     moves = []
     for checkpointed in (False, True):
-        model = build("gpt2", GPU, resid_pdrop=0.5)
+        model = build("gpt2", GPU, resid_pdrop=0.5, attn_pdrop=0.5 * bool(autocast))
         if checkpointed:
             enable = getattr(model, "activation_checkpointing_enable", None)
             (enable or model.gradient_checkpointing_enable)({"use_reentrant": False})
         before = torch.nn.utils.parameters_to_vector(model.parameters()).detach()
-        step = stepbench.compile_step(model, torch.optim.SGD(model.parameters(), 0.1))
+        step = stepbench.compile_step(model, torch.optim.SGD(model.parameters(), 0.1), autocast=autocast)
         for seed in range(3):
             torch.manual_seed(seed)
             step(text(seed, GPU))
-        assert "compile" in used(step), step.explain()
+        assert "compile" in used(step) and ("attend" in used(step)) == bool(autocast), step.explain()
         moves.append(torch.nn.utils.parameters_to_vector(model.parameters()).detach() - before)
-    assert (moves[1] - moves[0]).norm() < 1e-3 * moves[0].norm()
+    assert (moves[1] - moves[0]).norm() < tolerance * moves[0].norm()
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])

@@ -8,6 +8,7 @@ from torch import Tensor, fx
 from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 
+_LIKE_ANOTHER = ("expand_as", "view_as", "reshape_as", "type_as", "to")
 _MOST_COPIED = 2**19  # entries of a weight whose copy costs less than a product of its own
 
 
@@ -89,9 +90,14 @@ def _given_gradients(graph: fx.Graph) -> set[fx.Node]:
     for node in reversed(graph.nodes):
         values = tree_leaves(node.meta.get("example_value"))
         needs_one = any(isinstance(value, Tensor) and value.requires_grad for value in values)
-        if needs_one and not found.isdisjoint(node.users):
+        if needs_one and any(user in found and _reads_values(user, node) for user in node.users):
             found.add(node)
     return found
+
+
+def _reads_values(user: fx.Node, node: fx.Node) -> bool:
+    """And not only a shape or a type."""
+    return user.op != "call_method" or user.target not in _LIKE_ANOTHER or user.args[0] is node
 
 
 def _as_layer(node: fx.Node) -> Layer | None:

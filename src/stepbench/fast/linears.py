@@ -28,12 +28,20 @@ class Rewrites(NamedTuple):
     direct: bool
 
 
+class Effects(NamedTuple):
+    """Of the rewrites on one graph."""
+
+    merged: bool
+    attended: bool
+    attention_obstacle: str | None
+
+
 class Backend:
     def __init__(self, rewrites: Rewrites, gradients: Callable[[], Gradients]) -> None:
         self._merge, self._attend, self._defer = rewrites
         self._gradients = gradients
-        self.graphs = self.merged = self.attended = 0
-        self.attention_obstacle = "no compiled block calls SDPA in a way that can be replaced"
+        self.graphs = 0
+        self.ran: list[Effects] = []  # of the graphs that have run since it was cleared
 
     def __call__(self, module: fx.GraphModule, examples: list[Any]) -> Callable[..., Any]:
         graph = fx.Graph()
@@ -45,7 +53,9 @@ class Backend:
         defer = self._defer and bool(evaluate)
         casts = _cast_together(graph, groups, defer) if self._merge else {}
         merged = bool(casts) or any(len(group) > 1 for group in groups)
-        attended = bool(self._attend and any_layout and evaluate) and self._replace_attention(graph)
+        attended, obstacle = (
+            replace_attention(graph) if self._attend and any_layout and evaluate else (False, None)
+        )
         changed = attended or merged
         if changed:
             _let_views_copy(graph)
@@ -55,21 +65,15 @@ class Backend:
         extra = inductor.fake_inputs([(shape, tap.dtype) for tap in tapped for shape in tap.shapes], device)
         rewritten = fx.GraphModule(module, graph) if changed or tapped else module
         compiled = inductor.compile_graph(rewritten, [*examples, *extra])
-        self.graphs, self.merged = self.graphs + 1, self.merged + merged
-        if not tapped:
-            return compiled
+        self.graphs += 1
 
         def run(*args: Any) -> Any:
-            assert evaluate
-            return compiled(*args, *open_taps(self._gradients(), tapped, evaluate, args))
+            self.ran.append(Effects(merged, attended, obstacle))
+            return compiled(
+                *args, *open_taps(self._gradients(), tapped, evaluate, args) if tapped and evaluate else ()
+            )
 
         return run
-
-    def _replace_attention(self, graph: fx.Graph) -> bool:
-        replaced, obstacle = replace_attention(graph)
-        self.attended += replaced
-        self.attention_obstacle = obstacle or self.attention_obstacle
-        return bool(replaced)
 
 
 def _let_views_copy(graph: fx.Graph) -> None:

@@ -37,12 +37,18 @@ class Head:
 
     def __init__(self, layer: nn.Linear, gradients: Gradients | None) -> None:
         self.layer, self.gradients = layer, gradients
-        self.fused = False
+        self.fused = self.came_first = False
         self._families: list[weakref.ref[_Family]] = []
         self.needed_by: str | None = None  # what first asked for real logits
 
-    def deferring(self) -> contextlib.AbstractContextManager[None]:
-        return replaced(self.layer, "forward", self._forward)
+    def deferring(self, blocks_have_run: Callable[[], bool]) -> contextlib.AbstractContextManager[None]:
+        """A layer before the blocks is no head, and they could not be compiled for lazy inputs."""
+
+        def forward(input: Tensor) -> Tensor:
+            self.came_first = not blocks_have_run()
+            return nn.Linear.forward(self.layer, input) if self.came_first else self._forward(input)
+
+        return replaced(self.layer, "forward", forward)
 
     def compute_kept(self) -> None:
         """Logits that outlive the forward pass would later be computed from updated weights."""

@@ -101,7 +101,7 @@ class Passes:
                 outside = crossings.outside if crossings else contextlib.nullcontext
                 stack.enter_context(regions.compiled(gradients, outside, self.shapes_vary))
             if head:
-                stack.enter_context(head.deferring())
+                stack.enter_context(head.deferring(lambda: not regions or regions.reached))
             if "direct" in techniques:
                 stack.enter_context(by_rows(self._outside, gradients))
             with crossings.watching() if crossings else contextlib.nullcontext():
@@ -129,18 +129,14 @@ class Passes:
     def _idle(
         self, regions: Regions | None, head: Head | None, gradients: Gradients
     ) -> dict[str, str | None]:
-        idle: dict[str, str | None] = dict.fromkeys(("compile", "merge", "head", "direct", "overlap", "fuse"))
+        idle: dict[str, str | None] = dict.fromkeys(("head", "direct", "overlap", "fuse"))
         if regions:
-            idle["attend"] = None if regions.backend.attended else regions.backend.attention_obstacle
             self._techniques.details["compile"] = regions.describe()
-            if not regions.backend.graphs:
-                idle["compile"] = "torch.compile compiled nothing"
-            if not regions.backend.merged:
-                idle["merge"] = (
-                    "no compiled block has weights that autocast casts, or small ones with one input"
-                )
+            idle |= regions.idle()
         if head is None:
             idle["head"] = "no plain linear layer outside the repeated blocks widens its input"
+        elif head.came_first and not head.fused:
+            idle["head"] = "the widest linear layer outside the repeated blocks runs before them"
         elif not head.fused:
             went = f"go to {head.needed_by} before they reach" if head.needed_by else "do not reach"
             idle["head"] = f"the logits {went} a cross-entropy that it knows"

@@ -28,12 +28,15 @@ class Regions:
     def __init__(self, model: nn.Module, modules: list[nn.Module], rewrites: Rewrites) -> None:
         self._model, self._modules = model, modules
         self._current: list[Gradients] = []
+        self.reached = False  # by the current pass
         self.backend = Backend(rewrites, functools.partial(self._current.__getitem__, -1))
         self._callers = {kind: inductor.compiled_caller(self.backend) for kind in map(type, modules)}
 
     @contextlib.contextmanager
     def compiled(self, gradients: Gradients, outside: Outside, shapes_vary: bool) -> Iterator[None]:
         """`outside` leaves whatever watches the uncompiled code."""
+        self.reached = False
+        self.backend.ran.clear()
         with contextlib.ExitStack() as stack:
             stack.enter_context(inductor.settings(shapes_vary))
             self._current.append(gradients)
@@ -65,8 +68,21 @@ class Regions:
         if module is not self._model and not getattr(module, "_can_checkpoint_with_cache", False):
             args = tuple(map(without_cache, args))
             kwargs = {name: without_cache(value) for name, value in kwargs.items()}
+        self.reached = True
         with outside():
             return self._callers[type(module)](forward, *args, **kwargs)
+
+    def idle(self) -> dict[str, str | None]:
+        """Why each of its techniques had no effect on the latest pass."""
+        ran, idle = self.backend.ran, dict[str, str | None](compile=None, merge=None, attend=None)
+        if not self.backend.graphs:
+            idle["compile"] = "torch.compile compiled nothing"
+        if not any(effects.merged for effects in ran):
+            idle["merge"] = "no compiled block has weights that autocast casts, or small ones with one input"
+        if not any(effects.attended for effects in ran):
+            obstacles = filter(None, (effects.attention_obstacle for effects in ran))
+            idle["attend"] = next(obstacles, "no compiled block calls SDPA in a way that can be replaced")
+        return idle
 
     def describe(self) -> str:
         what = "the whole model" if self._modules == [self._model] else f"{len(self._modules)} blocks"
