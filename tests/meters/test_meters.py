@@ -12,6 +12,7 @@ from stepbench.meters import compiler, nvml
 from stepbench.meters.cpu_load import CpuLoad
 from stepbench.meters.flops import FlopCounter
 from stepbench.meters.sketch import Noise
+from stepbench.meters.trace import Trace
 from stepbench.worker import timing
 
 
@@ -83,3 +84,19 @@ def test_each_gradient_of_a_grouped_convolution_costs_what_its_forward_does(laye
         output.sum().backward()
     assert forward == 2 * 2 * (4**2 if layer is torch.nn.Conv2d else 9**2) * 8 * 16 * 9 // groups
     assert counter.flops == 3 * forward
+
+
+@pytest.mark.parametrize(
+    ("names", "kernel"),
+    [
+        (["aten::_scaled_dot_product_cudnn_attention", "aten::_cudnn_attention_forward"], "cudnn"),
+        (["aten::_scaled_dot_product_flash_attention", "aten::_flash_attention_forward"], "flash"),
+        (
+            ["aten::_scaled_dot_product_efficient_attention", "aten::_efficient_attention_forward"],
+            "efficient",
+        ),
+        (["_attention_forward", "_attention_backward"], "stepbench"),
+    ],
+)
+def test_a_gpus_attention_kernel_is_not_taken_for_another(names, kernel):
+    assert Trace(frozenset(names), [], None).sdpa_kernels == [kernel]

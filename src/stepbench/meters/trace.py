@@ -5,6 +5,7 @@ The profiler sees into compiled code and CUDA graphs, which a dispatch mode does
 
 import collections
 import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -19,12 +20,12 @@ _ALLOCATION = "[memory]"
 _TRANSFERS = ("Memcpy", "Memset")
 _SILENT = "6"  # or the profiler logs each start and stop to stderr
 
-# Operators, then the GPU kernels behind them: a graph's replay calls no operator.
+# Patterns of operators, then of the GPU kernels behind them: a graph's replay calls no operator.
 _ATTENTION_SIGNS = {
     "flash": ("aten::_scaled_dot_product_flash_attention", "pytorch_flash::flash_fwd"),
     "efficient": ("aten::_scaled_dot_product_efficient_attention", "fmha_cutlassF"),
     "cudnn": ("aten::_scaled_dot_product_cudnn_attention", "cudnn_generated_fort_native_sdpa"),
-    "stepbench": ("stepbench::attend", "_attention_forward"),
+    "stepbench": ("stepbench::attend", "^_attention_forward"),  # aten has names that end so
     "math": ("aten::_scaled_dot_product_attention_math",),
 }
 
@@ -40,7 +41,7 @@ class Trace:
         return [
             kernel
             for kernel, signs in _ATTENTION_SIGNS.items()
-            if any(sign in name for sign in signs for name in self.names)
+            if any(re.search(sign, name) for sign in signs for name in self.names)
         ]
 
     @property
