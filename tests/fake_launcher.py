@@ -40,6 +40,7 @@ class FakeLauncher:
     def __init__(self, seed=0, noise=0.01, speeds=SPEEDS, faults=None, interrupt_at=None):
         self.rng, self.noise, self.speeds, self.faults = random.Random(seed), noise, speeds, faults or {}
         self.now, self.jobs, self.compiled, self.interrupt_at = 0.0, [], set(), interrupt_at
+        self.process_s, self.estimate_s = 3, 1
         self.clock = SimpleNamespace(monotonic=lambda: self.now)
 
     def step_ms(self, variant):
@@ -52,7 +53,7 @@ class FakeLauncher:
         return peak if variant["memory_budget"] == "off" else max(2 * GB, min(peak, variant["memory_budget"]))
 
     def seconds(self, variant, cold):
-        return 3 + COMPILE_S.get(variant["compile"], 0) * (1 if cold else 0.25)
+        return self.process_s + COMPILE_S.get(variant["compile"], 0) * (1 if cold else 0.25)
 
     def fault(self, variant):
         return next((fault for (axis, value), fault in self.faults.items() if variant[axis] == value), None)
@@ -80,10 +81,17 @@ class FakeLauncher:
         if len(self.jobs) == self.interrupt_at:
             raise KeyboardInterrupt
         if job.task == "estimate":
-            return self._after(1, timeout, self._estimate(job))
+            return self._after(self.estimate_s, timeout, self._estimate(job))
         cold = job.id not in self.compiled
         self.compiled.add(job.id)
-        return self._after(self.seconds(job.variant, cold), timeout, self._outcome(job, cold))
+        outcome = self._outcome(job, cold)
+        # A check builds the step anew, and compiles it without dropout.
+        check_s = self.seconds(job.variant, cold=True) * job.fingerprint
+        time_s = self.seconds(job.variant, cold) * (job.task == "time")
+        if outcome.row and time_s < (left := min(timeout, self.deadline - self.now)) < time_s + check_s:
+            self.now += left
+            return Outcome(row=outcome.row)
+        return self._after(time_s + check_s, timeout, outcome)
 
     def _after(self, seconds, timeout, outcome):
         self.now = min(self.now + min(seconds, timeout), self.deadline)
@@ -92,15 +100,9 @@ class FakeLauncher:
         return outcome if seconds <= timeout else Outcome(status="timeout", reason="too long")
 
     def _estimate(self, job):
-        eager = job.variant | {"compile": "off", "memory_budget": "off"}
-        memory = Memory(
-            peak_bytes=self.peak(eager),
-            by_kind={"parameters": 2 * GB, "activations": self.peak(eager) - 2 * GB},
-        )
-        observed = {} if eager == job.variant else {"estimated_as": {"compile": "off"}}
-        return Outcome(
-            row=Row(id=job.id, model="gpt2", variant=job.variant, memory=memory, observed=observed)
-        )
+        peak = self.peak(job.variant | {"compile": "off", "memory_budget": "off"})
+        memory = Memory(peak_bytes=peak, by_kind={"parameters": 2 * GB, "activations": peak - 2 * GB})
+        return Outcome(row=Row(id=job.id, model="gpt2", variant=job.variant, memory=memory))
 
     def _outcome(self, job, cold):
         variant, peak = job.variant, self.peak(job.variant)
@@ -113,7 +115,7 @@ class FakeLauncher:
         if job.task == "check":
             return Outcome(fingerprint=fingerprint)
         ms = self.step_ms(variant) * self.rng.lognormvariate(0, self.noise)
-        start_ms = 1000 * (self.seconds(variant, cold) - 3)
+        start_ms = 1000 * (self.seconds(variant, cold) - self.process_s)
         row = Row(
             id=job.id,
             model="gpt2",

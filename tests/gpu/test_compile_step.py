@@ -134,6 +134,7 @@ def test_step_and_cudagraph_rows_match_eager_and_count_their_memory(run):
     assert verdicts(results) == ["match"] * 3, [(row.reason, row.log) for row in results.rows]
     assert captured.observed["techniques"] == ["graph", "masks"] and captured.compilation.graphs == 0
     assert whole.observed["techniques"] == list(TECHNIQUES), whole.observed["left_out"]
+    assert whole.observed["attention_kernel"] == "stepbench" != eager.observed["attention_kernel"]
     assert captured.memory.peak_bytes == pytest.approx(eager.memory.peak_bytes, rel=0.25)
     held = [row.memory.by_kind["activations"] for row in results.rows]
     narrow_logits = 8 * 512 * 1024 * 2

@@ -146,8 +146,26 @@ def test_among_equal_peaks_the_fastest_wins(tune):
 
 def test_a_slow_baseline_leaves_time_for_its_rivals(tune):
     launcher = FakeLauncher()
-    launcher.seconds = lambda variant, cold: 45
+    launcher.process_s = 45
     assert chosen(tune(launcher, time_limit=300, compile="off,cudagraph"), "compile") == ("cudagraph",)
+
+
+@pytest.mark.parametrize("process_s", [8, 12, 16])
+def test_a_model_that_is_slow_to_build_still_gets_compiled_and_checked(tune, process_s):
+    launcher = FakeLauncher()
+    launcher.process_s, launcher.estimate_s = process_s, 6
+    best = tune(launcher, time_limit=280, batch=48).best
+    assert best.variant["compile"] == "step" and best.check.verdict == "match"
+    assert {job.variant["compile"] for job in launcher.jobs if job.task == "estimate"} == {"off"}
+
+
+def test_a_change_that_won_uncompiled_is_the_first_to_be_doubted_once_compiled(tune):
+    launcher = FakeLauncher()
+    usual = launcher.step_ms
+    launcher.step_ms = lambda one: (
+        usual(one) * (1.2 if (one["compile"], one["attention"]) == ("step", "sdpa:flash") else 1)
+    )
+    assert chosen(tune(launcher, time_limit=240), "attention", "compile") == ("sdpa", "step")
 
 
 def test_resuming_with_other_flags_or_another_model(tune, tmp_path):

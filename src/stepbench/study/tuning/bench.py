@@ -1,7 +1,6 @@
 """The processes of a search: estimates, trials and checks."""
 
 import dataclasses
-import time
 from collections.abc import Callable
 from typing import Literal
 
@@ -19,6 +18,7 @@ from stepbench.study.tuning.goal import Goal
 
 _ESTIMATE_S = 60.0
 _ROOMY = 0.2  # of the capacity: no single change is then likely to exhaust it
+_UNCOMPILED = {"compile": "off", "fullgraph": False, "memory_budget": "off"}  # one estimate serves all modes
 
 
 class Bench:
@@ -40,26 +40,24 @@ class Bench:
         self._started: set[str] = set()  # ids
         self._filled: set[str] = set()  # caches
 
-    def first(self, planned: Planned, seconds: float, fingerprint: bool) -> Row:
-        """A new row, if its estimate leaves it a chance."""
+    def refusal(self, planned: Planned, seconds: float) -> Row | None:
+        """The failed row of a set-up that has no chance."""
         if planned.failure:
             return planned.blank_row()
-        began = time.monotonic()
         if why := self._hopeless(planned, min(seconds, _ESTIMATE_S)):
             return planned.failed(Outcome(status="oom", reason=why)).blank_row("estimated")
-        seconds -= time.monotonic() - began
-        return self.process("trial", planned, planned.blank_row(), seconds, fingerprint)
+        return None
 
     def _hopeless(self, planned: Planned, seconds: float) -> str | None:
         size = tuple(str(planned.variant[name]) for name in ("batch", "set", "train"))
         room = self._goal.room
         if not room or size in self._roomy:
             return None
-        estimate = self._estimator.row(planned.model, planned.variant, seconds)
+        estimate = self._estimator.row(planned.model, planned.variant | _UNCOMPILED, seconds)
         if estimate.status != "ok" or (estimate.memory.peak_bytes or 0) < _ROOMY * room:
             self._roomy |= {size} if planned.variant["checkpointing"] == "off" else set()
             return None
-        return self._goal.hopeless(estimate)
+        return self._goal.hopeless(estimate, planned.variant["compile"])
 
     def process(
         self,

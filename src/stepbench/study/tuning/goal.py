@@ -68,12 +68,12 @@ class Goal:
             )
         return None
 
-    def hopeless(self, estimate: Row) -> str | None:
+    def hopeless(self, estimate: Row, mode: str) -> str | None:
         """An estimate is of the eager step on a GPU. Of any other step it shows only the least."""
         least, kinds = estimate.memory.peak_bytes or 0, estimate.memory.by_kind
-        if "estimated_as" in estimate.observed or not self.on_gpu:
+        if mode != "off" or "estimated_as" in estimate.observed or not self.on_gpu:
             fixed = (kinds.get("parameters") or 0) + (kinds.get("optimizer_state") or 0)
-            kept = 0 if estimate.variant["compile"] == "fx" else kinds.get("activations") or 0
+            kept = 0 if mode == "fx" else kinds.get("activations") or 0
             least = fixed + kept // _COMPILER_SAVES_AT_MOST
         if (room := self.room) and least > room:
             return f"estimated to need at least {size(least)} of the {size(room)}, so it was not run."

@@ -39,7 +39,10 @@ class Moves:
         defaults, values = self._space.defaults, self._space.values
         yield defaults
         if leader := self._standings.leader:
-            yield from self._around(leader.choice, leader)
+            # What won beside another compile mode may be a loss beside this one, so undoing comes first.
+            yield from sorted(
+                self._around(leader.choice, leader), key=lambda one: not self._undoes(one, leader)
+            )
             return
         if not self._is_too_large(defaults):  # compiling mends no other fault
             cheap = (one for one in self._around(defaults) if not is_costly(self._space.planned(one).variant))
@@ -53,6 +56,11 @@ class Moves:
         measured = [trial for trial in self._trials.values() if trial.excess]
         if smallest := min(measured, key=lambda trial: trial.row.memory.peak_bytes or math.inf, default=None):
             yield from self._around(smallest.choice)
+
+    def _undoes(self, choice: Choice, leader: Trial) -> bool:
+        return any(
+            choice[name] == usual != leader.choice[name] for name, usual in self._space.defaults.items()
+        )
 
     def _around(self, centre: Choice, leader: Trial | None = None) -> Iterator[Choice]:
         # Compiling gains most, so among costly trials its modes come first.

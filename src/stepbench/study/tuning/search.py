@@ -14,9 +14,10 @@ from stepbench.study.tuning.space import Choice, Space
 from stepbench.study.tuning.standings import Standings
 from stepbench.study.tuning.trial import Trial, is_costly
 
-_FOR_CHEAP_TRIALS = 0.3  # of the time limit, while costly ones wait
-_TRIAL_AND_PROOF = 2.5  # a costly trial that wins needs this many times its own time, in all
-_LEAST_COSTLY = 3.0  # times a cheap trial
+_FOR_CHEAP_TRIALS = 0.15  # of the time limit, while costly ones wait
+_TRIAL_AND_CHECK = 2.5  # a costly trial that wins needs this many times its own time, to be checked
+_QUICK_COMPILE_S = 10.0
+_START_AND_INSPECTION = 3.0  # times the baseline's trial: what a costly one may take beside its job
 _SAFETY = 1.15
 
 
@@ -79,7 +80,7 @@ class Search:
         left = self.seconds_left()
         if not (leader and baseline) or leader is baseline:
             return left
-        proof = leader.first_s + (self._rounds - 1) * leader.later_s + self._rounds * baseline.later_s
+        proof = leader.first_s + self._rounds * (leader.later_s + baseline.later_s)
         # Where it is too late for one, searching on is of more use, unless the leader's check is still owed.
         return left if proof > left and leader.row.fingerprint else left - _SAFETY * proof
 
@@ -96,21 +97,26 @@ class Search:
         ]
         if not is_costly(variant):
             return seconds if seconds > min(alike, default=baseline.first_s) else 0
-        seconds = min(seconds, (self.seconds_left() - self._rounds * baseline.later_s) / _TRIAL_AND_PROOF)
-        if seconds < min(alike, default=_LEAST_COSTLY * baseline.first_s):
+        seconds = min(seconds, (self.seconds_left() - self._rounds * baseline.later_s) / _TRIAL_AND_CHECK)
+        if seconds < min(alike, default=baseline.first_s + _QUICK_COMPILE_S):
             return 0
         if self.goal.train_steps and self.goal.wants_speed:  # one that compiles for longer cannot win
-            return min(seconds, math.exp(standings.cost(standings.leader)) + _LEAST_COSTLY * baseline.first_s)
+            job_s = math.exp(standings.cost(standings.leader))
+            return min(seconds, job_s + _START_AND_INSPECTION * baseline.first_s)
         return seconds
 
     def _try_out(self, choice: Choice, seconds: float) -> None:
         """A costly one is checked only if it leads in the end, since the check may compile it again."""
         planned, began = self.space.planned(choice), time.monotonic()
-        row = self._bench.first(planned, seconds, fingerprint=not is_costly(planned.variant))
+        if refusal := self._bench.refusal(planned, seconds):
+            self.add(choice, refusal)
+            return
+        started, is_cheap = time.monotonic(), not is_costly(planned.variant)
+        row = self._bench.process("trial", planned, planned.blank_row(), began + seconds - started, is_cheap)
         if row.status == "ok" and not (row.fingerprint or row.failed_check):
             row.check.reason = "it would be checked in the proof."
         trial = self.add(choice, row)
-        trial.seconds.append(time.monotonic() - began)
+        trial.seconds.append(time.monotonic() - started)
         if row.fingerprint and not row.failed_check:
             self.references.check(trial, self.seconds_left())
 

@@ -8,7 +8,7 @@ from stepbench.core.results import Row, Variant
 from stepbench.study.grid import Planned
 from stepbench.study.tuning.space import Choice
 
-_WARM_SHARE = 0.5  # of a first process that compiled; until a later one is seen
+_LATER_SHARE = 0.5  # of a first process, which also inspects, and checks or compiles; until one is seen
 
 
 def is_costly(variant: Variant) -> bool:
@@ -46,7 +46,7 @@ class Trial:
 
     @property
     def later_s(self) -> float:
-        return max(self.seconds[1:], default=self.first_s * (_WARM_SHARE if self.is_costly else 1))
+        return max(self.seconds[1:], default=self.first_s * _LATER_SHARE)
 
 
 def path(baseline: Trial, winner: Trial) -> Iterator[Choice]:
