@@ -20,6 +20,7 @@ from typing import NamedTuple
 import turns
 from common import Bench
 
+from stepbench.axes import uses_compiler
 from stepbench.core.job import RowJob
 from stepbench.report.labels import differences
 from stepbench.study.progress import Listener
@@ -31,14 +32,14 @@ from stepbench.study.tuning.study import TuneStudy
 class Workload(NamedTuple):
     model: str
     shape: dict
-    gb: float = 0  # room for a search
-    row_gb: float = 0  # and for one of many rows, on average
+    gb: float = 0  # room for a search, or for an uncompiled row
+    row_gb: float = 0  # for a compiled one, on average
     whole_grid: bool = True
 
 
-GPT2 = Workload("gpt2", {"batch": 8, "seq": 1024}, 15, 6, whole_grid=False)
+GPT2 = Workload("gpt2", {"batch": 8, "seq": 1024}, 16, 6, whole_grid=False)
 WORKLOADS = {
-    "grid": {"gpt2": GPT2, "resnet18": Workload("timm:resnet18", {"batch": 128}, 4, 3)},
+    "grid": {"gpt2": GPT2, "resnet18": Workload("timm:resnet18", {"batch": 128}, 3, 3)},
     "modes": {
         "7b": Workload("llama-2-7b", {"batch": 4, "seq": 500, "precision": "bf16-true"}, 68, 62),
         "smollm2": Workload("smollm2-135m", {"batch": 4, "seq": 512}, 7, 4),
@@ -147,7 +148,10 @@ class Contest:
 
     def jobs_for(self, rows, whole):
         self.rows = sorted(rows, key=lambda row: LIKELY_ORDER.index(row.variant["compile"]))
-        return [(self.workload.row_gb, functools.partial(self.measure, row, whole)) for row in self.rows]
+        return [(self.room_for(row), functools.partial(self.measure, row, whole)) for row in self.rows]
+
+    def room_for(self, row):
+        return self.workload.row_gb if uses_compiler(row.variant) else self.workload.gb
 
     def winner(self):
         best, proven = self.tuned.best, "proven" if self.tuned.tuning.proven else "not proven"
@@ -164,7 +168,7 @@ class Contest:
             f"{self.changes(best.variant)}, at {self.times[best.id]:.2f} ms. "
             f"Behind it: {behind:.1%} (target 3%). Share of the grid's time: {share:.0%} (target 33%)."
         )
-        return behind <= 0.03 and share <= 1 / 3
+        return len(self.times) == len(self.rows) and behind <= 0.03 and share <= 1 / 3
 
     def against_the_modes(self):
         step_ms = self.tuned.best.step_ms.median

@@ -40,7 +40,7 @@ class FakeLauncher:
     def __init__(self, seed=0, noise=0.01, speeds=SPEEDS, faults=None, interrupt_at=None):
         self.rng, self.noise, self.speeds, self.faults = random.Random(seed), noise, speeds, faults or {}
         self.now, self.jobs, self.compiled, self.interrupt_at = 0.0, [], set(), interrupt_at
-        self.process_s, self.estimate_s = 3, 1
+        self.process_s, self.estimate_s, self.techniques = 3, 1, []
         self.clock = SimpleNamespace(monotonic=lambda: self.now)
 
     def step_ms(self, variant):
@@ -125,7 +125,10 @@ class FakeLauncher:
             check=Check(verdict="non-finite" if fault == "non-finite" else "skipped", reason="planted"),
             samples_per_step=variant["batch"] * variant["accumulate"],
             compilation=Compilation(graphs=1, graph_breaks=0) if start_ms else None,
-            observed={"attention_kernel": variant["attention"].partition(":")[2] or "cudnn"},
+            observed={
+                "attention_kernel": variant["attention"].partition(":")[2] or "cudnn",
+                "techniques": self.techniques if variant["compile"] == "step" else [],
+            },
         )
         return Outcome(row=row, fingerprint=None if row.failed_check else fingerprint)
 

@@ -168,6 +168,15 @@ def test_a_change_that_won_uncompiled_is_the_first_to_be_doubted_once_compiled(t
     assert chosen(tune(launcher, time_limit=240), "attention", "compile") == ("sdpa", "step")
 
 
+@pytest.mark.parametrize("own_update", [False, True])
+def test_an_optimizer_that_compile_step_bypasses_is_not_varied(tune, own_update):
+    launcher = FakeLauncher()
+    launcher.techniques = ["update"] * own_update
+    skipped = tune(launcher).tuning.skipped
+    assert ("optimizer-impl=foreach" in skipped) == own_update
+    assert bool(timed(launcher, compile="step", optimizer_impl="foreach")) != own_update
+
+
 def test_resuming_with_other_flags_or_another_model(tune, tmp_path):
     out = tmp_path / "t.json"
     tune(compile="step", out=out)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     import torch
 
     from stepbench.core.job import Context
-    from stepbench.core.results import Variant
+    from stepbench.core.results import Row, Variant
 
 DEFAULT = "adamw"
 # Small, so that hundreds of steps on one batch leave the weights in an ordinary range.
@@ -68,6 +68,12 @@ def _impl_candidates(context: Context) -> list[str | None]:
     return [None, *(name for name in wanted if any(name in one[1:] for one in known))]
 
 
+def _pointless_impl(value: str | None, row: Row) -> str | None:
+    """Noise alone would choose it. The default stays worth a trial, since it needs no explaining."""
+    is_bypassed = value is not None and "update" in row.observed.get("techniques", ())
+    return "compile_step updates with a kernel of its own" if is_bypassed else None
+
+
 def _parse_args(raw: object) -> dict[str, list[Any]]:
     by_key = parse.assignments(raw)
     for key in _IMPL_SWITCHES:
@@ -107,6 +113,7 @@ IMPL = Axis(
     parse=parse.choice(IMPLEMENTATIONS, {"for-loop": "loop"}),
     resolve=_resolve_impl,
     candidates=_impl_candidates,
+    pointless=_pointless_impl,
     self_explaining=True,
 )
 
