@@ -207,6 +207,25 @@ def test_under_a_cap_estimates_prune_and_compiling_makes_room(tune):
     )
 
 
+def test_the_report_leads_with_what_fits_and_marks_what_does_not(tune):
+    launcher = FakeLauncher()
+    launcher.estimate_s = 100  # too slow to prune anything
+    results = tune(
+        launcher, memory_budget="4GB", compile="off", attention="sdpa", optimizer_impl="fused", batch=3
+    )
+    text = " ".join(rendered(results).split())
+    assert "the baseline is row 2: checkpointing=on, with a peak of 2.60 GB. Nothing is shown" in text
+    assert results.tuning.over_cap == [results.rows[0].id] and text.count("5.00 GB over the cap") == 2
+
+
+def test_a_loser_is_held_to_a_row_that_is_named_and_by_the_sample(tune):
+    results = tune(FakeLauncher(noise=0), batch="4,8", compile="off", attention="sdpa")
+    number = [row.id for row in results.rows].index(results.best.id) + 1
+    assert (
+        results.tuning.lost[results.rows[0].id] == f"its trial took 20% longer a sample than row {number}'s."
+    )
+
+
 def test_the_batch_grows_as_far_as_it_fits(tune):
     assert chosen(tune(batch="auto", gpu_memory="24GB"), "batch", "compile", "checkpointing") == (
         32,
@@ -261,7 +280,7 @@ def test_an_interrupted_search_has_an_answer_and_resumes(tune, tmp_path, after):
     assert partial.best and not partial.tuning.proven and "o far" in rendered(partial)
     assert tune(FakeLauncher(noise=0), out=out, resume=True).best.id == whole.best.id
     assert done + len(timed(tune.launcher)) == processes
-    with pytest.raises(stepbench.UsageError, match="its gpu_memory"):
+    with pytest.raises(stepbench.UsageError, match="its gpu_memory is not set"):
         tune(out=out, resume=True, gpu_memory="40GB")
 
 

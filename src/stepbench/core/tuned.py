@@ -39,6 +39,8 @@ class Tuning(Record):
     contributions: list[Contribution] = Field(default_factory=list)
     frontier: list[str] = Field(default_factory=list)
     """The ids of the trials that no other beats in both time and peak, from the fastest on."""
+    over_cap: list[str] = Field(default_factory=list)
+    """The ids of the trials that ran, but took more memory than was allowed."""
     lost: dict[str, str] = Field(default_factory=dict)
     """Why, by id."""
     skipped: dict[str, str] = Field(default_factory=dict)

@@ -62,7 +62,7 @@ def tuning_document(results: Results) -> Document:
     ]
     if len(tuning.frontier) > 1:
         frontier = [by_id[key] for key in tuning.frontier]
-        blocks.append(Table(columns, [frontier], title="Frontier of time against memory"))
+        blocks.append(Table([*columns, marks], [frontier], title="Frontier of time against memory"))
     if tuning.contributions:
         blocks.append(_contributions(tuning, by_id[tuning.baseline or ""]))
     proven = [row for row in tuning.final if row.step_ms]
@@ -95,6 +95,8 @@ def mark(row: Row, results: Results) -> str:
         return "too large" if row.source == "estimated" else row.status
     if row.failed_check:
         return row.check.verdict
+    if results.tuning and row.id in results.tuning.over_cap:
+        return "over the cap"
     if results.best and row.id == results.best.id:
         return "best"
     return "baseline" if results.tuning and row.id == results.tuning.baseline else ""
@@ -155,15 +157,20 @@ def _conclusion(results: Results, labels: Labels) -> str:
     if best is None:
         return f"No set-up that was tried both runs and fits.{rest}"
     baseline = next(row for row in results.rows if row.id == tuning.baseline)
+    stand_in = ""
     if baseline.id != tuning.defaults:
-        rest += f" The defaults failed or do not fit, so the baseline is row {labels.number(baseline.id)}."
-    if not (gain := best.versus_baseline):
+        peak = f", with a peak of {size(baseline.memory.peak_bytes)}" * bool(baseline.memory.peak_bytes)
+        stand_in = (
+            f"The defaults failed or do not fit, so the baseline is row {labels.number(baseline.id)}: "
+            f"{set_up_names(results)(baseline)}{peak}."
+        )
+    if not (gain := best.versus_baseline):  # then that is the answer
         if not tuning.proven or results.unfinished:
-            return f"So far nothing beats the baseline.{rest}"
+            return f"{stand_in} So far nothing beats the baseline.{rest}".lstrip()
         rival = tuning.final[-1].versus_baseline
         near = f": row {labels.number(tuning.final[-1].id)} came to {with_interval(rival)}" if rival else ""
         advice = f" That is unclear, and {rival.advice}" if rival and rival.advice else ""
-        return f"Nothing is shown to beat the baseline{near}.{advice}{rest}"
+        return f"{stand_in} Nothing is shown to beat the baseline{near}.{advice}{rest}".lstrip()
     who = f"{_changes(best.variant, baseline, tuning)} (row {labels.number(best.id)})"
     opening = "The winner is" if tuning.proven else "The best so far, not yet proven, is"
     text = f"{opening} {who}: {with_interval(gain)} as fast as the baseline{memory_clause(best)}."
@@ -171,4 +178,5 @@ def _conclusion(results: Results, labels: Labels) -> str:
         text += (
             f" With its start, the job takes {figure(jobs[best.id])} s against {figure(jobs[baseline.id])} s."
         )
-    return text + " Its mathematics is not checked." * (best.check.verdict == "skipped") + rest
+    text += " Its mathematics is not checked." * (best.check.verdict == "skipped")
+    return f"{text}{rest} {stand_in}".rstrip()

@@ -70,6 +70,7 @@ class OutFile:
             for key in keys:
                 then, now = getattr(earlier, part).get(key), getattr(results, part).get(key)
                 if then != now:
+                    then, now = ("not set" if one is None else one for one in (then, now))
                     raise UsageError(
                         f"{refusal} its {key} is {then}, and this run's is {now}. Use another --out."
                     )

@@ -46,10 +46,12 @@ def frontier(search: Search) -> list[str]:
 def why_lost(search: Search, leader: Trial | None, winner: Trial | None) -> dict[str, str]:
     """The two differ if the leader's gain did not hold."""
     standings, others = search.standings(), (trial for trial in search.trials.values() if trial is not winner)
-    return {trial.row.id: _why(trial, leader, standings, search.goal) for trial in others}
+    numbers = {trial: number for number, trial in enumerate(search.trials.values(), 1)}
+    who = f"row {numbers[leader]}" if leader else ""
+    return {trial.row.id: _why(trial, leader, who, standings, search.goal) for trial in others}
 
 
-def _why(trial: Trial, leader: Trial | None, standings: Standings, goal: Goal) -> str:
+def _why(trial: Trial, leader: Trial | None, who: str, standings: Standings, goal: Goal) -> str:
     row = trial.row
     if row.status != "ok":
         return f"{row.reason}" if row.source == "estimated" else f"{row.status}: {row.reason}"
@@ -64,11 +66,12 @@ def _why(trial: Trial, leader: Trial | None, standings: Standings, goal: Goal) -
     behind = math.exp(standings.cost(trial) - standings.cost(leader)) - 1
     if behind <= _WITHIN_NOISE:
         return (
-            "it is about as small as the leader, and no faster."
+            f"it is about as small as {who}, and no faster."
             if not goal.wants_speed
-            else f"it is within {_WITHIN_NOISE:.0%} of the leader."
+            else f"it is within {_WITHIN_NOISE:.0%} of {who}."
         )
     if not goal.wants_speed:
-        return f"it needs {behind:.0%} more memory than the leader."
+        return f"it needs {behind:.0%} more memory than {who}."
     what = "its job, with the start, would take" if goal.train_steps else "its trial took"
-    return f"{what} {behind:.0%} longer than the leader's."
+    unit = " a sample" * (not goal.train_steps and row.samples_per_step != leader.row.samples_per_step)
+    return f"{what} {behind:.0%} longer{unit} than {who}'s."

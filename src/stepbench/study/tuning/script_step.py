@@ -7,7 +7,7 @@ from stepbench.axes.precision import PRECISIONS
 from stepbench.core.results import Row, Variant
 from stepbench.study.tuning.source import call, with_kernels, within
 
-_EACH_MICRO_BATCH = "for part in range({}):  # each with a micro-batch of its own"
+_EACH_MICRO_BATCH = "for part in range({}):  # this repeats one micro-batch: give each part its own"
 
 
 def step_lines(row: Row, kind: str) -> Iterator[str]:

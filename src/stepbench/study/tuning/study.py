@@ -76,7 +76,11 @@ class TuneStudy(GridStudy):
         try:
             self._search_and_prove(earlier)
         except OutOfTime:
-            self._listener.notice("--time-limit was reached. With --out, --resume goes on from here.")
+            self._listener.notice(
+                "--time-limit was reached. With --out, --resume goes on from here."
+                if self._search.trials
+                else "--time-limit was reached before the first trial had finished. Raise it."
+            )
         finally:
             if self._search.trials:
                 self._emit()
@@ -141,6 +145,7 @@ class TuneStudy(GridStudy):
         tuning.job_s = proof.job_seconds() if proof and self._goal.train_steps else {}
         tuning.contributions = findings.contributions(search, baseline, winner) if baseline and winner else []
         tuning.frontier, tuning.lost = findings.frontier(search), findings.why_lost(search, leader, winner)
+        tuning.over_cap = [key for key, trial in search.trials.items() if trial.excess]
         tuning.skipped = moves.skipped
         self.results.unfinished = [self._space.planned(choice).id for choice in moves.open]
         if best and self._request.models[0].library == "transformers":
