@@ -91,7 +91,7 @@ class Contest:
 
     def __init__(self, name, workload, folder):
         self.name, self.workload, self.folder, self.log = name, workload, folder, Log(name)
-        self.tuned, self.script_ms, self.rows_s, self.times = None, None, [], {}
+        self.tuned, self.script_ms, self.rows_s, self.times, self.lost = None, None, [], {}, 0
 
     def study(self, **options):
         request = make_request([self.workload.model], self.workload.shape | options, "tune")
@@ -138,6 +138,7 @@ class Contest:
         for first in [True] + [False] * (ROUNDS - 1):
             outcome = lane.run(job(inspect=whole and first, fingerprint=whole and first, cold=first), 1800)
             if not outcome.row:
+                self.lost += outcome.status != "unsupported"  # it might have been the best
                 break
             medians.append(statistics.median(outcome.row.processes[0].step_ms))
             self.times[row.id] = statistics.geometric_mean(medians)
@@ -168,7 +169,7 @@ class Contest:
             f"{self.changes(best.variant)}, at {self.times[best.id]:.2f} ms. "
             f"Behind it: {behind:.1%} (target 3%). Share of the grid's time: {share:.0%} (target 33%)."
         )
-        return len(self.times) == len(self.rows) and behind <= 0.03 and share <= 1 / 3
+        return not self.lost and behind <= 0.03 and share <= 1 / 3
 
     def against_the_modes(self):
         step_ms = self.tuned.best.step_ms.median
