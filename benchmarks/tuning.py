@@ -97,8 +97,8 @@ class Contest:
         request = make_request([self.workload.model], self.workload.shape | options, "tune")
         return TuneStudy(request, Log(self.name))
 
-    def plan(self, lane, **axes):
-        study = self.study(dry_run=True, **axes)
+    def plan(self, lane):
+        study = self.study(dry_run=True)
         study.run(lane)
         self.defaults = study.planned_rows[0].variant
         return study.planned_rows
