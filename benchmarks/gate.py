@@ -2,6 +2,7 @@
 
 python benchmarks/gate.py              simulations, and the time for 2,000 rows
 python benchmarks/gate.py --real 20    20 real reruns of unchanged code, and 3 with twice the layers
+python benchmarks/gate.py --real 20 --device cuda
 """
 
 import argparse
@@ -45,6 +46,10 @@ CASES = [  # rows, rounds (None adapts), noise between processes, whether the ho
     (100, 3, 0.02, False),
     (2, None, 0.1, False),
 ]
+REAL_ROWS = {
+    "cpu": {"attention": ["eager", "sdpa"], "rounds": 5},
+    "cuda": {"compile": ["off", "cudagraph"], "rounds": 3},  # one waits for the host, and one does not
+}
 
 
 def simulate(rng, count, rounds, noise, same_host, slowdown=0.0):
@@ -126,7 +131,7 @@ def speed(folder):
     return seconds[2000] > 10 or seconds[2000] > 5 * seconds[500]
 
 
-def real_runs(folder, count):
+def real_runs(folder, count, device):
     """A file that is there already is kept. The slowdown is an edit to the model's config."""
     layers = {f"same-{number:02}": 2 for number in range(count + 1)} | {f"slow-{n}": 4 for n in range(3)}
     config = folder / "config.json"
@@ -137,28 +142,22 @@ def real_runs(folder, count):
                 config.write_text(
                     json.dumps({"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"], **sizes})
                 )
-                options = {
-                    "device": "cpu",
-                    "batch": 2,
-                    "seq": 64,
-                    "attention": ["eager", "sdpa"],
-                    "steps": 20,
-                }
-                bench.run_grid(str(config), rounds=5, **options).save(out)
+                options = {"device": device, "batch": 2, "seq": 64, "steps": 20, **REAL_ROWS[device]}
+                bench.run_grid(str(config), **options).save(out)
     runs = [stepbench.load(folder / f"{name}.json") for name in layers]
     return runs[: count + 1], runs[count + 1 :]
 
 
-def real(folder, count):
-    same, slow = real_runs(folder, count)
+def real(folder, count, device):
+    same, slow = real_runs(folder, count, device)
     limits = Limits(memory_growth=math.inf)  # more layers would fail by their memory alone
 
     def alarms(pairs, limits):
         found = [bool(diff(old, new, limits).regressed) for old, new in pairs]
         return sum(found), len(found)
 
-    medians = sorted(run.rows[0].step_ms.median for run in same)
-    print(f"the same step took {medians[0]:.1f} to {medians[-1]:.1f} ms")
+    medians, others = (sorted(run.rows[place].step_ms.median for run in same) for place in (0, 1))
+    print("the same two steps took", *(f"{one[0]:.3g} to {one[-1]:.3g} ms" for one in (medians, others)))
     false, _ = alarms(((same[0], run) for run in same[1:]), Limits())
     print(f"false alarms against the first run: {false} of {count}")
     print("between any two runs: {} of {}".format(*alarms(itertools.permutations(same, 2), Limits())))
@@ -178,10 +177,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--simulations", type=int, default=300)
     parser.add_argument("--real", type=int, metavar="N")
+    parser.add_argument("--device", choices=REAL_ROWS, default="cpu", help="of the real runs")
     parser.add_argument("--keep", type=Path, metavar="DIR", help="save the real runs here, and reuse them")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         if args.real:
             (kept := args.keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-            sys.exit(real(kept, args.real))
+            sys.exit(real(kept, args.real, args.device))
         sys.exit((bool(args.simulations) and simulations(args.simulations)) | speed(Path(scratch)))

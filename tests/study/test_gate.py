@@ -25,14 +25,16 @@ def saved(command):
     return stepbench.load(ROOT / "tests" / "core" / f"format-1-{command}.json")
 
 
-def measured(times=(10, 8), seed=0, noise=0.01, rounds=3, model="model", load=0.0, **environment):
+def measured(
+    times=(10, 8), seed=0, noise=0.01, rounds=3, model="model", load=0.0, jitter=0.005, **environment
+):
     rng, rows = random.Random(seed), []
     for place, ms in enumerate(times):
         values = variant(set={"n": place})
         row = Row(id=row_id(model, values), model=model, variant=values, memory=Memory(peak_bytes=10**9))
         for number in range(rounds):
             level = ms * rng.lognormvariate(0, noise)
-            steps = [level * rng.lognormvariate(0, 0.005) for _ in range(6)]
+            steps = [level * rng.lognormvariate(0, jitter) for _ in range(6)]
             row.processes.append(Process(round=number, step_ms=steps, other_cpu_cores=load))
         summarize(row, Rule(rounds, sequential=False), None)
         rows.append(row)
@@ -99,6 +101,19 @@ def test_less_drift_is_allowed_on_a_gpu_or_when_asked(gate):
     assert gate(old, new, "--drift", "2%")[0] == 1
     old.environment["device"] = new.environment["device"] = "cuda:0"
     assert gate(old, new)[0] == 1
+
+
+def test_a_row_whose_steps_are_unsteady_is_allowed_more_drift(gate):
+    """An H100 gave these times for unchanged code whose step waits for the host."""
+    old, new = (measured([ms], seed, jitter=0.08, device="cuda:0") for seed, ms in enumerate([8.8, 10.7]))
+    status, said = gate(old, new)
+    assert status == 0 and "allowing 20% for drift" in said
+    assert gate(old, new, "--drift", "3%")[0] == 1
+    assert regressions(old, measured([13], 1, jitter=0.3, device="cuda:0")) == [["slower"]]
+    old.rows += measured([1, 8], device="cuda:0").rows[1:]
+    new.rows += measured([1, 9], 1, device="cuda:0").rows[1:]
+    assert regressions(old, new) == [[], ["slower"]]
+    assert "allowing 3% to 20% for drift" in gate(old, new)[1]
 
 
 @pytest.mark.parametrize("other", [{"host": "two"}, {"cpu": "another"}, {"device_name": "H100"}])

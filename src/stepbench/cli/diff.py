@@ -12,7 +12,7 @@ from stepbench.core.settings import flag
 _LIMITS = {
     "max_slowdown": "how much longer a step may take (default: 5%%)",
     "max_memory_growth": "how much its peak may grow (default: 5%%)",
-    "drift": "how much two runs of the same code differ in time (default: 10%%, or 3%% on one host's GPU)",
+    "drift": "how much two runs of the same code differ in time (default: 3%% to 20%%, by the row)",
 }
 
 

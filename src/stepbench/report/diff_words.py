@@ -2,6 +2,7 @@
 
 import collections
 import json
+import math
 import statistics
 from collections.abc import Iterator
 from typing import Any
@@ -99,7 +100,9 @@ def value(raw: Any) -> str:
 
 def method(diff: Diff) -> Iterator[str]:
     """How each figure was gated."""
-    how = f"limit {_limit(diff.limits.slowdown)}, allowing {_limit(diff.drift)} for drift"
+    drifts = sorted(round(math.expm1(one.drift), 3) for one in diff.evidence)
+    allowed = " to ".join(dict.fromkeys(map(_limit, drifts[:1] + drifts[-1:])))
+    how = f"limit {_limit(diff.limits.slowdown)}, allowing {allowed} for drift"
     other_host = f"Another host ({', '.join(diff.host_differences)} changed)"
     if not any(row and row.step_ms for finding in diff.findings for row in _rows(finding)):
         yield "Time is not gated: these results hold none."

@@ -1,16 +1,15 @@
 """Two results, held to the limits."""
 
 import dataclasses
-import math
 from dataclasses import dataclass
 
 from stepbench.core.errors import UsageError
-from stepbench.core.results import Results
+from stepbench.core.results import Results, Row
 from stepbench.study.gate import surroundings, times
 from stepbench.study.gate.findings import Finding, exceeds, judge_health, judge_memory
 from stepbench.study.gate.pairs import pair_rows
 
-_DRIFT, _DRIFT_ON_ONE_GPU = 0.10, 0.03
+_LEAST_DRIFT, _LEAST_DRIFT_ON_ONE_GPU = 0.10, 0.03
 
 
 @dataclass(frozen=True)
@@ -27,7 +26,6 @@ class Diff:
     limits: Limits
     findings: list[Finding]
     host_differences: list[str]
-    drift: float
     evidence: list[times.Evidence] = dataclasses.field(default_factory=list)
 
     @property
@@ -40,11 +38,7 @@ def diff(old: Results, new: Results, limits: Limits) -> Diff:
     if old.command != new.command:
         raise UsageError(f"OLD is from `{old.command}` and NEW from `{new.command}`, which do not compare.")
     differences = surroundings.host_differences(old, new)
-    drift = limits.drift
-    if drift is None:
-        on_gpu = str(new.environment.get("device")).startswith("cuda")
-        drift = _DRIFT_ON_ONE_GPU if on_gpu and not differences else _DRIFT
-    made = Diff(old, new, limits, [Finding(pair) for pair in pair_rows(old, new)], differences, drift)
+    made = Diff(old, new, limits, [Finding(pair) for pair in pair_rows(old, new)], differences)
     same_capacity = old.environment.get("device_bytes") == new.environment.get("device_bytes")
     for finding in made.findings:
         judge_health(finding)
@@ -63,10 +57,17 @@ def _judge_times(made: Diff) -> None:
     made.evidence = [found for _, found in timed]
     what = "its ratio to the baseline" if made.host_differences else "its step's time"
     slower = f"{what} has grown by more than the limit, beyond noise and drift."
-    for (finding, _), change in zip(timed, times.changes(made.evidence, made.drift), strict=True):
+    for (finding, _), change in zip(timed, times.changes(made.evidence), strict=True):
         finding.time, finding.gated = change, True
         if exceeds(change.low, made.limits.slowdown):
             finding.regressions = {"slower": slower, **finding.regressions}
+
+
+def _drift(made: Diff, *rows: tuple[Row, Row]) -> float:
+    if made.limits.drift is not None:
+        return made.limits.drift
+    on_one_gpu = str(made.new.environment.get("device")).startswith("cuda") and not made.host_differences
+    return times.drift_of(rows, _LEAST_DRIFT_ON_ONE_GPU if on_one_gpu else _LEAST_DRIFT)
 
 
 def _evidence(finding: Finding, made: Diff) -> times.Evidence | None:
@@ -74,13 +75,11 @@ def _evidence(finding: Finding, made: Diff) -> times.Evidence | None:
     assert pair.old and pair.new
     if not (pair.same_set_up and (pair.old.step_ms or pair.new.step_ms)):
         return None
-    # With one round, nothing shows how much two processes differ, so half the drift is assumed.
-    assumed_noise = math.log1p(made.drift) / 2
     found = None
     if not (pair.old.step_ms and pair.new.step_ms):
         why = "it was not measured in both runs"
     elif not made.host_differences:
-        found = times.evidence([pair.old], [pair.new], assumed_noise)
+        found = times.evidence([pair.old], [pair.new], _drift(made, (pair.old, pair.new)))
         assert found
         free = [
             times.free_cores(*side)
@@ -88,7 +87,8 @@ def _evidence(finding: Finding, made: Diff) -> times.Evidence | None:
         ]
         return dataclasses.replace(found, crowding=times.crowding(*free))
     elif pair.baselines:
-        found = times.evidence([pair.old, pair.baselines[0]], [pair.new, pair.baselines[1]], assumed_noise)
+        drift = _drift(made, (pair.old, pair.new), pair.baselines)
+        found = times.evidence([pair.old, pair.baselines[0]], [pair.new, pair.baselines[1]], drift)
         why = "it shares no round with its baseline"
     elif pair.old.versus_baseline:
         why = "the hosts differ, and its baseline has no time in NEW"

@@ -15,6 +15,7 @@ _MOST_BORROWED = 8  # degrees of freedom: other rows say something about a row's
 _ASSUMED_FREEDOM = 30
 _ROUNDING = 1e-3
 _LEAST_FREE_CORES = 0.05
+_DRIFT_PER_JITTER, _MOST_DRIFT = 3, 0.2
 
 
 @dataclass(frozen=True)
@@ -35,10 +36,24 @@ class Evidence:
     freedom: int
     weight: float  # the change's variance for each unit of that
     copied: bool
+    drift: float
     crowding: float = 0.0  # the change that other processes' load could explain
 
 
-def evidence(old: Sequence[Row], new: Sequence[Row], assumed_noise: float) -> Evidence | None:
+def drift_of(rows: Sequence[tuple[Row, Row]], least: float) -> float:
+    """A host that shakes a row's steps also moves whole runs of it, where a few rounds may all miss that."""
+    jitter = max(0.0 if _is_copy(*both) else _jitter(both) for both in rows)
+    return max(least, min(_DRIFT_PER_JITTER * jitter, _MOST_DRIFT))
+
+
+def _jitter(rows: Sequence[Row]) -> float:
+    """The interquartile range of the typical process's steps, over their median."""
+    timed = (process.step_ms for row in rows for process in row.processes if len(process.step_ms) > 1)
+    quartiles = (statistics.quantiles(steps, method="inclusive") for steps in timed)
+    return statistics.median([(high - low) / middle for low, middle, high in quartiles if middle] or [0.0])
+
+
+def evidence(old: Sequence[Row], new: Sequence[Row], drift: float) -> Evidence | None:
     """Each side is a row, or a row and the baseline to divide it by. None if those two share no round."""
     rows = [*old, *new]
     by_mean = any(map(has_periodic_cost, rows))
@@ -54,9 +69,9 @@ def evidence(old: Sequence[Row], new: Sequence[Row], assumed_noise: float) -> Ev
             total / (len(side) - 1) / len(side) for total, side in zip(squares, sides, strict=True) if total
         )
         variance = max(sum(squares) / freedom, apart / weight)
-    else:
-        variance = sum(max(assumed_noise, _within(row)) ** 2 for row in rows) / 2
-    return Evidence(change, variance, freedom, weight, all(map(_is_copy, old, new)))
+    else:  # one round does not show how much two processes differ, so half the drift is assumed
+        variance = sum(max(math.log1p(drift) / 2, _within(row)) ** 2 for row in rows) / 2
+    return Evidence(change, variance, freedom, weight, all(map(_is_copy, old, new)), math.log1p(drift))
 
 
 def _logs(side: Sequence[Row], by_mean: bool) -> list[float]:
@@ -124,8 +139,8 @@ def crowding(old: float | None, new: float | None) -> float:
     return 2 * math.log(old / new) if old and new else 0.0
 
 
-def changes(found: Sequence[Evidence], drift: float) -> list[Change]:
-    """With bounds that hold for all rows at once, and allow for `drift` between the runs."""
+def changes(found: Sequence[Evidence]) -> list[Change]:
+    """With bounds that hold for all rows at once, and allow for drift between the runs."""
     known = [one for one in found if one.freedom and not one.copied]
     # A few rounds can look steady by luck, so no row is taken to be steadier than the typical one.
     typical = statistics.median(one.variance for one in known) if known else 0.0
@@ -138,7 +153,7 @@ def changes(found: Sequence[Evidence], drift: float) -> list[Change]:
             quantile = one_sided_t(freedom if one.freedom else _ASSUMED_FREEDOM, ALPHA / len(found))
             noise = quantile * math.sqrt(max(one.variance, typical) * one.weight)
         below, above = (
-            math.hypot(noise, math.log1p(drift), max(0.0, load)) for load in (one.crowding, -one.crowding)
+            math.hypot(noise, one.drift, max(0.0, load)) for load in (one.crowding, -one.crowding)
         )
         logs = (one.change, one.change - below, one.change + above)
         made.append(Change(*(math.exp(min(log, 100.0)) for log in logs)))
