@@ -122,6 +122,8 @@ def test_training_arguments_are_those_of_this_transformers(tmp_path, monkeypatch
     assert getattr(made, "activation_checkpointing", made.gradient_checkpointing)
     assert (made.optim, made.torch_compile_mode) == ("adamw_torch_fused", "reduce-overhead")
     assert lacking == ["attention=sdpa:math"]
+    row.variant |= {"attention": "eager", "train": "lora:4", "set": {"n_layer": 1}}
+    assert training_arguments(row, {"device": "cpu"})[1] == ["train=lora:4", "n_layer=1"]
 
 
 def test_from_a_function_to_a_script_through_real_workers(launcher, tmp_path):

@@ -1,5 +1,6 @@
 """The search itself, against known costs."""
 
+import itertools
 import random
 import time
 
@@ -11,6 +12,8 @@ import stepbench
 from stepbench.study.progress import Listener
 from stepbench.study.request import make_request
 from stepbench.study.tuning.study import TuneStudy
+
+PINNED = {"optimizer_impl": "fused", "checkpointing": "off"}
 
 
 @pytest.fixture
@@ -115,6 +118,40 @@ def test_a_compiled_mode_never_vouches_for_itself_and_is_soon_given_up(tune, opt
     assert sum(row.failed_check for row in results.rows) == 1
 
 
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_a_compiled_baseline_is_checked_although_another_led(tune, is_wrong):
+    launcher = FakeLauncher(noise=0, faults={("attention", "sdpa:cudnn"): "mismatch"} if is_wrong else {})
+    usual = launcher.fault
+    launcher.fault = lambda one: usual(one) if one["compile"] == "step" else None
+    launcher.step_ms = lambda one: 100 if one["attention"] == "sdpa:cudnn" or tune.study._proof else 50
+    results = tune(launcher, attention="sdpa:cudnn,eager", compile="step", **PINNED)
+    if is_wrong:
+        assert results.best is None and "passes the check" in " ".join(rendered(results).split())
+    else:
+        assert chosen(results, "attention") == ("sdpa:cudnn",) and results.best.check.verdict == "match"
+
+
+def test_what_time_left_unproven_and_unchecked_says_so(tune, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    results = tune(compile="step", attention="sdpa", time_limit=40, emit="train.py", **PINNED)
+    assert "The baseline's mathematics is not checked" in " ".join(rendered(results).split())
+    script = (tmp_path / "train.py").read_text()
+    assert "not yet proven" in script and "not checked" in script
+    tune(emit="train.py")
+    assert "# It" not in (tmp_path / "train.py").read_text()
+
+
+def test_a_proof_that_is_cut_short_with_no_gain_keeps_the_baseline(tune):
+    launcher, slower = FakeLauncher(noise=0), itertools.cycle([0.8, 1.2])
+    launcher.step_ms = lambda one: (
+        100 if one["attention"] == "sdpa" else 95 * next(slower) if tune.study._proof else 50
+    )
+    results = tune(launcher, attention="sdpa,eager", compile="off", time_limit=75, **PINNED)
+    gain = results.tuning.final[1].versus_baseline
+    assert not results.tuning.proven and gain.rounds >= 3 and gain.low < 1 < gain.speedup
+    assert chosen(results, "attention") == ("sdpa",)
+
+
 def test_an_unclear_proof_says_what_would_settle_it_and_goes_on_from_there(tune, tmp_path):
     options = {
         "compile": "off,cudagraph",
@@ -142,6 +179,13 @@ def test_one_round_proves_nothing(tune):
 def test_among_equal_peaks_the_fastest_wins(tune):
     results = tune(objective="memory", checkpointing="off", compile="off", rounds=5)
     assert chosen(results, "attention", "optimizer_impl") == ("sdpa:flash", "fused")
+
+
+def test_among_equal_peaks_one_lucky_process_does_not_decide(tune):
+    options = {"objective": "memory", "attention": "sdpa", "compile": "off", "rounds": 3}
+    speeds = SPEEDS | {"optimizer_impl": {"fused": 1, "foreach": 0.85}}
+    found = [tune(FakeLauncher(seed, noise=0.15, speeds=speeds), **options) for seed in range(20)]
+    assert sum(chosen(one, "optimizer_impl") == ("foreach",) for one in found) <= 2
 
 
 def test_a_slow_baseline_leaves_time_for_its_rivals(tune):
@@ -259,6 +303,31 @@ def test_a_short_job_is_not_told_to_compile(tune, steps, mode):
 def test_nothing_fits(tune):
     results = tune(gpu_memory="1GB")
     assert results.best is None and not timed(tune.launcher) and "No set-up" in rendered(results)
+    assert "--batch auto" in " ".join(rendered(results).split())
+
+
+def test_while_nothing_fits_a_change_that_would_do_nothing_is_not_tried(tune):
+    launcher = FakeLauncher()
+    launcher.estimate_s = 100  # too slow to prune anything
+    results = tune(launcher, memory_budget="1GB", compile="off")
+    assert {row.variant["attention"] for row in results.rows} == {"sdpa", "sdpa:flash"}
+    assert results.tuning.lost[results.rows[0].id] == "its peak is 9.00 GB above the budget of 1.00 GB."
+
+
+def test_fx_is_tried_where_all_fits_only_if_it_is_listed(tune):
+    assert "compile=fx" in tune(memory_budget="70GB").tuning.skipped
+    assert tune(memory_budget="70GB", compile="off,fx").best and timed(tune.launcher, compile="fx")
+
+
+def test_the_trainer_is_told_the_attention_and_what_it_cannot_match(tune):
+    text = " ".join(rendered(tune(attention="eager", compile="step", **PINNED)).split())
+    assert "attn_implementation='eager'" in text and "no argument for compile=step. Without that" in text
+
+
+def test_a_trial_that_outlasts_a_short_job_says_so(tune):
+    results = tune(train_steps=60, time_limit=1000)
+    reasons = [row.reason for row in results.rows if row.status == "timeout"]
+    assert reasons and all("whole job of --train-steps" in reason for reason in reasons)
 
 
 @pytest.mark.parametrize("limit", [5, 20, 60, 120, 200, 300])

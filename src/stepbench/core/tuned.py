@@ -50,3 +50,12 @@ class Tuning(Record):
     """The parts of the winner that TrainingArguments cannot express."""
     script: str | None = None
     """The file of --emit."""
+
+
+def needs_check(row: "Row") -> bool:
+    """Of a proof's rows, all but an uncompiled baseline, which is what others are held to."""
+    return bool(row.versus_baseline) or row.variant["compile"] != "off"
+
+
+def is_unchecked(row: "Row") -> bool:
+    return needs_check(row) and row.check.verdict == "skipped"

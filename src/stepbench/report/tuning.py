@@ -2,11 +2,11 @@
 
 from collections.abc import Callable, Iterator
 
-from stepbench.axes import AXES
+from stepbench.axes import AXES, attention
 from stepbench.core.numbers import figure, size
 from stepbench.core.results import Results, Row, Variant
 from stepbench.core.settings import flag
-from stepbench.core.tuned import Contribution, Tuning
+from stepbench.core.tuned import Contribution, Tuning, is_unchecked, needs_check
 from stepbench.report.conclusion import memory_clause
 from stepbench.report.document import Block, Code, Column, Document, Notes, Paragraph, Table, number_column
 from stepbench.report.labels import (
@@ -72,7 +72,7 @@ def tuning_document(results: Results) -> Document:
         )
     )
     if results.best:
-        blocks += [Notes([("", text) for text in _remarks(results.best)]), *_code(tuning)]
+        blocks += [Notes([("", text) for text in _remarks(results.best)]), *_code(results.best, tuning)]
     return Document(rows, labels, [machine(results), defaults], blocks, _conclusion(results, labels))
 
 
@@ -124,27 +124,29 @@ def _proof_columns(tuning: Tuning) -> list[Column[Row]]:
             "speedup (95%)", lambda row: with_interval(row.versus_baseline) if row.versus_baseline else ""
         ),
         Column("verdict", lambda row: verdict(row, [row.id]), "left"),
-        Column("check", lambda row: row.check.verdict if row.versus_baseline else "", "left"),
+        Column("check", lambda row: row.check.verdict if needs_check(row) else "", "left"),
     ]
 
 
 def _remarks(best: Row) -> Iterator[str]:
-    if best.versus_baseline and best.check.reason:
-        if best.check.verdict == "skipped":
-            yield f"not checked: {best.check.reason}"
-        elif best.check.loss:
-            yield f"check: {best.check.reason}"
+    if best.check.reason and is_unchecked(best):
+        yield f"not checked: {best.check.reason}"
+    elif best.check.reason and best.check.loss:
+        yield f"check: {best.check.reason}"
     yield from left_out(best)
     yield from (f"warning: {warning}" for warning in best.warnings)
 
 
-def _code(tuning: Tuning) -> Iterator[Block]:
+def _code(best: Row, tuning: Tuning) -> Iterator[Block]:
     if tuning.training_arguments:
         lines = [f"    {key}={value!r}," for key, value in tuning.training_arguments.items()]
-        code = "\n".join(["TrainingArguments(", *lines, ")"])
+        name = attention.implementation(best.variant["attention"])
+        loading = [f"# from_pretrained(..., attn_implementation={name!r})"] * bool(name)
+        code = "\n".join([*loading, "TrainingArguments(", *lines, ")"])
         yield Code(code, "python", title="For transformers' Trainer", leading=True)
         if tuning.not_in_trainer:
-            yield Paragraph(f"It has no argument for {', '.join(tuning.not_in_trainer)}.", gap=False)
+            lacking = f"It has no argument for {', '.join(tuning.not_in_trainer)}"
+            yield Paragraph(f"{lacking}. Without that, this time and memory do not hold.", gap=False)
     if tuning.script:
         yield Paragraph(f"The training loop is in {tuning.script}.", unbroken=True)
 
@@ -155,7 +157,11 @@ def _conclusion(results: Results, labels: Labels) -> str:
     rest = f" It stopped with {len(results.unfinished)} more worth trying." * bool(results.unfinished)
     rest += " A proof needs --rounds 2 or more." * (results.settings.get("rounds") == 1)
     if best is None:
-        return f"No set-up that was tried both runs and fits.{rest}"
+        too_large = tuning.over_cap or any(row.status == "oom" for row in results.rows)
+        rest += " --batch auto tries smaller batches too." * bool(too_large and "batch" not in tuning.space)
+        return f"No set-up that was tried runs, fits and passes the check.{rest}"
+    whose = "Its" if best.versus_baseline else "The baseline's"
+    rest = f" {whose} mathematics is not checked." * is_unchecked(best) + rest
     baseline = next(row for row in results.rows if row.id == tuning.baseline)
     stand_in = ""
     if baseline.id != tuning.defaults:
@@ -178,5 +184,4 @@ def _conclusion(results: Results, labels: Labels) -> str:
         text += (
             f" With its start, the job takes {figure(jobs[best.id])} s against {figure(jobs[baseline.id])} s."
         )
-    text += " Its mathematics is not checked." * (best.check.verdict == "skipped")
     return f"{text}{rest} {stand_in}".rstrip()

@@ -33,9 +33,9 @@ class OutFile:
             if exists and not path.is_file():
                 raise UsageError(f"{flag} {path} is not a regular file. Name a file.")
             tempfile.TemporaryFile(dir=path.resolve().parent).close()
-        except FileNotFoundError:
-            raise UsageError(f"{flag} {path}: the folder {path.parent} does not exist.") from None
         except OSError as error:
+            if isinstance(error, FileNotFoundError) and not path.resolve().parent.exists():
+                raise UsageError(f"{flag} {path}: the folder {path.parent} does not exist.") from None
             raise UsageError(f"{flag} {path}: cannot write there: {error.strerror}.") from None
         occupied = exists and path.stat().st_size > 0
         self._earlier = load(path) if resume and occupied else None

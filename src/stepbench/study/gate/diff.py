@@ -48,6 +48,7 @@ def diff(old: Results, new: Results, limits: Limits) -> Diff:
     if not any(finding.gated or finding.regressions for finding in made.findings):
         reasons = (reason for finding in made.findings for reason in finding.not_gated)
         why = " ".join(dict.fromkeys(reasons)) or "no row is ok in both files."
+        why += " The two searches have no sound trial in common." * bool(old.tuning)
         raise UsageError(f"there is nothing to compare: {why}")
     return made
 

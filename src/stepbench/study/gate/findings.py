@@ -59,7 +59,7 @@ def judge_memory(finding: Finding, limit: float, same_capacity: bool) -> None:
         finding.regressions.update(_worse_fit(old, new, limit))
         finding.gated |= bool(old.fits and new.fits)
     if not finding.pair.same_set_up:
-        finding.not_gated.append("its figures are not gated: the search has found another set-up.")
+        finding.not_gated.append("the winner is not gated: the search has found another set-up.")
         return
     before, after, drift = old.memory.peak_bytes, new.memory.peak_bytes, 0.0
     if not (before or after):

@@ -75,8 +75,7 @@ class Bench:
             raise UsageError(outcome.reason)
         if outcome.row is None:
             if outcome.status == "timeout" and seconds < self._settings.timeout:
-                limits = "--train-steps or --time-limit" if self._goal.train_steps else "--time-limit"
-                outcome.reason = f"it was stopped after {seconds:.0f} s, for the sake of {limits}."
+                outcome.reason = f"it was stopped after {seconds:.0f} s, for the sake of --time-limit."
             row = planned.failed(outcome).blank_row()
         else:
             (process,) = outcome.row.processes

@@ -47,7 +47,7 @@ def why_lost(search: Search, leader: Trial | None, winner: Trial | None) -> dict
     """The two differ if the leader's gain did not hold."""
     standings, others = search.standings(), (trial for trial in search.trials.values() if trial is not winner)
     numbers = {trial: number for number, trial in enumerate(search.trials.values(), 1)}
-    who = f"row {numbers[leader]}" if leader else ""
+    who = f"{'row' if leader is winner else 'the leading row'} {numbers[leader]}" if leader else ""
     return {trial.row.id: _why(trial, leader, who, standings, search.goal) for trial in others}
 
 

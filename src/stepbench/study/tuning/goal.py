@@ -60,12 +60,12 @@ class Goal:
         """Of a measured row."""
         memory = row.memory
         process = memory.process_bytes or (memory.reserved_bytes or 0) + gpus.CONTEXT_BYTES * self.on_gpu
-        if self.process_cap and process > self.process_cap:
-            return f"its process takes {size(process)}, above the {size(self.process_cap)} allowed."
-        if self.peak_cap and (memory.peak_bytes or math.inf) > self.peak_cap:
-            return (
-                f"its peak is {size(memory.peak_bytes) or 'unknown'}, and the budget {size(self.peak_cap)}."
-            )
+        if self.process_cap and (over := process - self.process_cap) > 0:
+            return f"its process is {size(over)} above the cap of {size(self.process_cap)}."
+        if self.peak_cap and not memory.peak_bytes:
+            return "its peak is unknown, so it cannot be held to the budget."
+        if self.peak_cap and (over := (memory.peak_bytes or 0) - self.peak_cap) > 0:
+            return f"its peak is {size(over)} above the budget of {size(self.peak_cap)}."
         return None
 
     def hopeless(self, estimate: Row, mode: str) -> str | None:

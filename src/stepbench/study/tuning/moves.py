@@ -63,13 +63,16 @@ class Moves:
         )
 
     def _around(self, centre: Choice, leader: Trial | None = None) -> Iterator[Choice]:
+        ran = trial.row if not leader and (trial := self._trial(centre)) and trial.row.processes else None
         # Compiling gains most, so among costly trials its modes come first.
         for name in sorted(self._space.values, key=lambda name: name != "compile"):
-            if name == "batch" and self._space.is_ladder:
+            if name == "batch" and name not in self._space.listed:
                 yield from self._batches(centre, leader)
                 continue
             for value in self._space.values[name]:
-                if value != centre[name] and self._is_worth_trying(name, value, leader):
+                if value == centre[name] or (ran and AXES[name].pointless(value, ran)):
+                    continue
+                if self._is_worth_trying(name, value, leader):
                     moved = centre | {name: value}
                     yield from [moved] if name == "checkpointing" else self._checkpointed_if_needed(moved)
 
@@ -119,7 +122,7 @@ class Moves:
             job_s = self._goal.job_s(leader.row, self._standings.baseline.row)
             if job_s < _SHORTEST_COMPILE_S:
                 return f"the whole job takes {job_s:.1f} s, which is less than any compiling"
-        recomputes = value == "fx" and self._goal.fx_budget
+        recomputes = value == "fx" and self._goal.fx_budget and name not in self._space.listed
         if recomputes and not any(trial.is_too_large for trial in self._trials.values()):
             return "all fits without recomputing"
         wider = self._trial(leader.choice | {name: "reduce-overhead"}) if value == "default" else None

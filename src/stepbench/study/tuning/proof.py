@@ -58,14 +58,13 @@ class Proof:
 
     def _measure(self, position: int) -> bool:
         trial, row, began = self.pair[position], self.rows[position], time.monotonic()
-        is_first, is_leader = not row.processes, trial is self.pair[-1]
-        unchecked = is_leader and not trial.row.fingerprint
+        is_first, unchecked = not row.processes, not trial.row.fingerprint
         row = self._bench.process("proof", trial.planned, row, math.inf, is_first and unchecked, self._rule)
         trial.seconds += [] if is_first else [time.monotonic() - began]
         if row.status == "ok" and is_first and not row.failed_check:
-            if is_leader:
-                trial.row.fingerprint = trial.row.fingerprint or row.fingerprint
-                self._search.references.check(trial, math.inf)
+            # The baseline too: it may be a compiled one, and it wins if the leader shows no gain.
+            trial.row.fingerprint = trial.row.fingerprint or row.fingerprint
+            self._search.references.check(trial, math.inf)
             row.check, row.fingerprint = trial.row.check, None
         if row.status != "ok":
             trial.row = row
@@ -80,14 +79,15 @@ class Proof:
         return trial.can_win
 
     def leader_wins(self) -> bool:
-        """A complete proof must show it. Otherwise this is the best guess."""
+        """The proof must show it. Until that has a few rounds, this is the best guess."""
         baseline, leader = self.rows[0], self.rows[-1]
         if leader is baseline or not (gain := leader.versus_baseline) or not gain.speedup:
             return leader is not baseline
         goal = self._search.goal
         if not goal.wants_speed and abs(saved := gain.memory_saved or 0) > SAME_PEAK:
             return saved > 0
-        least = (gain.low if self.is_complete else None) or gain.speedup
+        can_show = self.is_complete or (gain.rounds or 0) >= MIN_ROUNDS
+        least = (gain.low if can_show else None) or gain.speedup
         if not goal.train_steps:
             return least > 1 and gain.verdict != "same"
         jobs = self.job_seconds()

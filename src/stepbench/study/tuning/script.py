@@ -7,6 +7,7 @@ from stepbench.axes import attention
 from stepbench.core.model_spec import ModelSpec
 from stepbench.core.results import Row
 from stepbench.core.settings import Settings
+from stepbench.core.tuned import is_unchecked
 from stepbench.study.tuning.script_step import step_lines
 from stepbench.study.tuning.source import call, identifier, literals, with_kernels, within
 
@@ -14,10 +15,14 @@ _SHAPE = ("batch", "seq", "image_size", "audio_seconds", "padding")
 _LEAST_WARMUP = 3
 
 
-def training_script(row: Row, spec: ModelSpec, settings: Settings, allocator_bytes: int | None = None) -> str:
+def training_script(
+    row: Row, spec: ModelSpec, settings: Settings, allocator_bytes: int | None = None, proven: bool = True
+) -> str:
     kind = "cpu" if settings.device == "cpu" else "cuda"
     lines = [
         '"""The set-up that `stepbench tune` chose. Its argument is the number of steps to time."""\n',
+        *["# It is the best so far, and not yet proven.\n"] * (not proven),
+        *["# Its mathematics is not checked.\n"] * is_unchecked(row),
         *_imports(row),
         *_surroundings(row, spec, settings.device, allocator_bytes),
         *_model(row, spec, settings),

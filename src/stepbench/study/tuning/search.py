@@ -70,7 +70,7 @@ class Search:
                     self._repeat(step, spare)
                     return True
             elif seconds := self._allowance(step, standings):
-                self._try_out(step, seconds)
+                self._try_out(step, seconds, standings)
                 return True
         return False
 
@@ -78,11 +78,14 @@ class Search:
         """What is left after the leader's proof."""
         leader, baseline = standings.leader, standings.baseline
         left = self.seconds_left()
-        if not (leader and baseline) or leader is baseline:
+        if not (leader and baseline):
             return left
-        proof = leader.first_s + self._rounds * (leader.later_s + baseline.later_s)
-        # Where it is too late for one, searching on is of more use, unless the leader's check is still owed.
-        return left if proof > left and leader.row.fingerprint else left - _SAFETY * proof
+        pair = {leader, baseline}
+        unchecked = {trial for trial in pair if not trial.row.fingerprint}
+        proof = sum(trial.first_s for trial in {leader} | unchecked)
+        proof += self._rounds * sum(trial.later_s for trial in pair)
+        # Where a proof is needless or too late, searching on is of more use, unless a check is still owed.
+        return left if (leader is baseline or proof > left) and not unchecked else left - _SAFETY * proof
 
     def _allowance(self, choice: Choice, standings: Standings) -> float:
         """The seconds that a first process may take. 0 if it is not likely to finish in them."""
@@ -100,12 +103,15 @@ class Search:
         seconds = min(seconds, (self.seconds_left() - self._rounds * baseline.later_s) / _TRIAL_AND_CHECK)
         if seconds < min(alike, default=baseline.first_s + _QUICK_COMPILE_S):
             return 0
-        if self.goal.train_steps and self.goal.wants_speed:  # one that compiles for longer cannot win
-            job_s = math.exp(standings.cost(standings.leader))
-            return min(seconds, job_s + _START_AND_INSPECTION * baseline.first_s)
-        return seconds
+        return min(seconds, self._longest_start_s(standings))
 
-    def _try_out(self, choice: Choice, seconds: float) -> None:
+    def _longest_start_s(self, standings: Standings) -> float:
+        """Under --train-steps, a trial that compiles for longer than the leader's job cannot win."""
+        if not (self.goal.train_steps and standings.leader and standings.baseline):
+            return math.inf
+        return math.exp(standings.cost(standings.leader)) + _START_AND_INSPECTION * standings.baseline.first_s
+
+    def _try_out(self, choice: Choice, seconds: float, standings: Standings) -> None:
         """A costly one is checked only if it leads in the end, since the check may compile it again."""
         planned, began = self.space.planned(choice), time.monotonic()
         if refusal := self._bench.refusal(planned, seconds):
@@ -113,6 +119,8 @@ class Search:
             return
         started, is_cheap = time.monotonic(), not is_costly(planned.variant)
         row = self._bench.process("trial", planned, planned.blank_row(), began + seconds - started, is_cheap)
+        if row.status == "timeout" and time.monotonic() - began >= self._longest_start_s(standings):
+            row.reason = "its start alone outlasted the leader's whole job of --train-steps."
         if row.status == "ok" and not (row.fingerprint or row.failed_check):
             row.check.reason = "it would be checked in the proof."
         trial = self.add(choice, row)

@@ -25,11 +25,11 @@ class Space:
 
     def __init__(self, request: Request, facts: Facts, model: Surveyed, fx_budget: int | None) -> None:
         self._request, self._facts, self._model, self._fx_budget = request, facts, model, fx_budget
-        context = Context(model.spec.name, model.facts[0], facts, frozenset(request.axes))
+        self.listed = frozenset(request.axes)
+        context = Context(model.spec.name, model.facts[0], facts, self.listed)
         values = {name: request.axes.get(name) or axis.candidates(context) for name, axis in AXES.items()}
         if fx_budget and "compile" not in request.axes:
             values["compile"] = [*values["compile"], "fx"]
-        self.is_ladder = "batch" not in request.axes
         if request.auto_batch or request.settings.global_batch:
             values["batch"] = self._batches(request.axes.get("batch"))
         self.values: dict[str, list[Any]] = {name: found for name, found in values.items() if len(found) > 1}

@@ -27,11 +27,11 @@ class Standings:
             and (trial.row.variant["compile"] not in self.distrusted or trial.row.check.verdict == "match")
         ]
         self.baseline = min(self.contenders, key=lambda trial: trial.row.id != defaults_id, default=None)
-        best = self.contenders
+        self._runners = self.contenders  # those between which time decides
         if not goal.wants_speed:
-            least = min(map(self.cost, best), default=0)
-            best = [trial for trial in best if self.cost(trial) <= least + SAME_PEAK]
-        self.leader = min(best, key=self._score, default=None)
+            least = min(map(self.cost, self.contenders), default=0)
+            self._runners = [trial for trial in self.contenders if self.cost(trial) <= least + SAME_PEAK]
+        self.leader = min(self._runners, key=self._score, default=None)
 
     def cost(self, trial: Trial) -> float:
         assert self.baseline
@@ -47,30 +47,29 @@ class Standings:
     def _noise(self) -> float | None:
         """None until enough processes have been repeated."""
         repeated = [logs for trial in self.contenders if len(logs := log_steps(trial.row)) > 1]
-        if not self._goal.wants_speed:
-            return 0.0
         if (freedom := sum(len(logs) - 1 for logs in repeated)) < 2:
             return None
         pooled = sum(statistics.variance(logs) * (len(logs) - 1) for logs in repeated) / freedom
         return max(_LEAST_NOISE, math.sqrt(pooled))
 
     def _doubt(self, one: Trial, other: Trial) -> float:
-        """Two standard errors of their difference."""
+        """Two standard errors of their difference in time."""
         noise = _USUAL_NOISE if self._noise is None else self._noise
         return 2 * noise * math.sqrt(1 / len(one.row.processes) + 1 / len(other.row.processes))
 
     def is_clearly_behind(self, trial: Trial, other: Trial) -> bool:
-        return self.cost(trial) - self.cost(other) > max(_CLEAR, 1.5 * self._doubt(trial, other))
+        doubt = self._doubt(trial, other) if self._goal.wants_speed else 0.0
+        return self.cost(trial) - self.cost(other) > max(_CLEAR, 1.5 * doubt)
 
     def to_repeat(self) -> list[Trial]:
         """The leader and those that may in truth be better, by how much they need another process."""
-        if (leader := self.leader) is None or not self._goal.wants_speed:
+        if (leader := self.leader) is None:
             return []
-        if self._noise is None and self.baseline and len(self.contenders) > 1:
+        if self._noise is None and self.baseline and len(self._runners) > 1:
             return [self.baseline]
         rivals = [
             trial
-            for trial in sorted(self.contenders, key=self._score)
+            for trial in sorted(self._runners, key=self._score)
             if trial is not leader
             and self._score(trial) - self._doubt(trial, leader) < self._score(leader) - _WORTH_A_RACE
         ]

@@ -157,9 +157,9 @@ class TuneStudy(GridStudy):
         self._publish()
         if self._script and (best := self.results.best):
             settings = dataclasses.replace(self._settings, device=self.results.environment["device"])
-            self._tuning.script = self._script.put(
-                training_script(best, self._request.models[0], settings, self._goal.allocator_bytes)
-            )
+            spec, proven = self._request.models[0], self._tuning.proven
+            text = training_script(best, spec, settings, self._goal.allocator_bytes, proven)
+            self._tuning.script = self._script.put(text)
 
 
 def _from_trials(baseline: Trial, winner: Trial) -> Comparison:

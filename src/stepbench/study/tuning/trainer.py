@@ -46,4 +46,6 @@ def training_arguments(row: Row, environment: Mapping[str, Any]) -> tuple[dict[s
         lacking.append(f"compile={mode}")
     if attention.allowed_kernels(variant["attention"]):
         lacking.append(f"attention={variant['attention']}")
-    return keywords, lacking
+    lacking += ["fullgraph"] * bool(variant["fullgraph"])
+    lacking += [f"train={variant['train']}"] * (variant["train"] != "all")
+    return keywords, lacking + [f"{key}={value}" for key, value in variant["set"].items()]
