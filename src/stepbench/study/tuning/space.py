@@ -34,6 +34,7 @@ class Space:
             values["batch"] = self._batches(request.axes.get("batch"))
         self.values: dict[str, list[Any]] = {name: found for name, found in values.items() if len(found) > 1}
         self._pinned = {name: found[0] for name, found in values.items() if len(found) == 1}
+        self._planned: dict[str, Planned] = {}
 
     def _batches(self, listed: list[int] | None) -> list[int]:
         usual, total = self._model.facts[0].defaults.get("batch"), self._request.settings.global_batch
@@ -66,6 +67,11 @@ class Space:
 
     def planned(self, choice: Choice) -> Planned:
         """A choice may also set an axis that is not searched."""
+        if (key := repr(choice)) not in self._planned:
+            self._planned[key] = self._plan(choice)
+        return self._planned[key]
+
+    def _plan(self, choice: Choice) -> Planned:
         asked = self._pinned | choice
         if total := self._request.settings.global_batch:
             asked["accumulate"] = total // asked["batch"]
