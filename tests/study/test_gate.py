@@ -124,6 +124,20 @@ def test_on_another_host_time_goes_by_the_ratio_to_the_baseline(gate, other):
     assert regressions(measured(), measured([5, 5.2], seed=1, **other)) == [[], ["slower"]]
 
 
+def test_a_slowdown_that_the_yardstick_shares_is_the_hosts(gate):
+    def paced(ms, yardstick_ms, seed, **environment):
+        results = measured([ms], seed, **environment)
+        for process in results.rows[0].processes:
+            process.yardstick_ms = yardstick_ms
+        return results
+
+    old = paced(18, 1.3, 0)
+    status, said = gate(old, paced(28, 2.2, 1))
+    assert status == 0 and "busier or slower in one run" in said
+    for new in (paced(28, 1.3, 1), paced(48, 2.2, 1), paced(28, None, 1), paced(28, 2.2, 1, python="3.99")):
+        assert regressions(old, new) == [["slower"]]
+
+
 def test_a_reordered_grid_keeps_the_old_baseline():
     new = measured(seed=1, host="two")
     new.rows.reverse()
@@ -135,7 +149,7 @@ def test_noise_and_a_busier_host_make_a_slowdown_unclear(gate):
     assert regressions(measured(), measured([13, 10.4], seed=1)) == [["slower"]] * 2
     assert regressions(measured(noise=0.3), measured([13, 10.4], seed=1, noise=0.3)) == [[], []]
     status, said = gate(measured(), measured([20, 16], seed=1, load=1.0))
-    assert status == 0 and "loaded one run more" in said
+    assert status == 0 and "busier or slower in one run" in said
     assert gate(measured(load=1.0), measured([20, 16], seed=1))[0] == 1
 
 

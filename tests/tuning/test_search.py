@@ -127,6 +127,7 @@ def test_a_compiled_baseline_is_checked_although_another_led(tune, is_wrong):
     results = tune(launcher, attention="sdpa:cudnn,eager", compile="step", **PINNED)
     if is_wrong:
         assert results.best is None and "passes the check" in " ".join(rendered(results).split())
+        assert "its compile mode mismatched" in results.tuning.lost[results.rows[1].id]
     else:
         assert chosen(results, "attention") == ("sdpa:cudnn",) and results.best.check.verdict == "match"
 

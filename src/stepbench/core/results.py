@@ -175,6 +175,8 @@ class Process(Record):
     """Timed steps in which the optimizer really updated the weights."""
     other_cpu_cores: float | None = None
     """CPU cores that other processes kept busy meanwhile."""
+    yardstick_ms: float | None = None
+    """On a CPU, the time of a fixed piece of Python right after the steps. It shows the host's speed."""
     gpu_clock_mhz: int | None = None
     gpu_throttle: list[str] | None = None
     ranks: list[RankSamples] | None = None

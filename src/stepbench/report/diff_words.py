@@ -141,7 +141,7 @@ def caveats(diff: Diff) -> Iterator[str]:
     if single := sum(not one.freedom for one in real):
         yield f"In {_counted(single)}, each run had one process, so the noise between processes is assumed."
     if crowded := sum(abs(one.crowding) > _NOTABLY_CROWDED for one in real):
-        yield f"In {_counted(crowded)}, other processes loaded one run more, which widens the bounds."
+        yield f"In {_counted(crowded)}, the host was busier or slower in one run, which widens the bounds."
     if diff.new.unfinished:
         yield "NEW is unfinished: --resume would go on with it."
     if hidden := [one.time.ratio / one.time.low for one in diff.findings if one.time and one.time.low]:

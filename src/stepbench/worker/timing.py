@@ -14,6 +14,7 @@ from stepbench.meters.capture import CaptureMemory
 from stepbench.meters.clock import StepClock, latency_ms, no_mark
 from stepbench.meters.cpu_load import CpuLoad, usable_cores
 from stepbench.meters.nvml import POWER_CAP, Gpu
+from stepbench.meters.yardstick import yardstick_ms
 from stepbench.worker.step import Step
 
 # How long the timed steps take. Processes differ more than steps do, so time is better spent on rounds.
@@ -44,6 +45,7 @@ class _Window:
     recompiled: bool
     skipped_updates: int
     other_cores: float
+    yardstick_ms: float | None
     throttle: list[str] | None
     clock_mhz: int | None
 
@@ -71,6 +73,7 @@ def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None
         warmup_ms=[round(latency, 3) for latency in latencies],
         updates=count - window.skipped_updates if step.optimizer else None,
         other_cpu_cores=window.other_cores,
+        yardstick_ms=window.yardstick_ms,
         gpu_clock_mhz=window.clock_mhz,
         gpu_throttle=window.throttle,
         **{f"{name}_ms": window.times.get(name) for name in ("step", *PHASES)},  # type: ignore[arg-type]
@@ -138,7 +141,9 @@ def _time_window(step: Step, count: int, gpu: Gpu | None) -> _Window:
     throttle, clock_mhz = (gpu.throttle(), gpu.clock_mhz()) if gpu else (None, None)
     times = clock.read()
     skipped = count if scale == 0 else min(count, _skipped_updates(step, scale))
-    return _Window(times, compiler.activity() != activity, skipped, load.other_cores(), throttle, clock_mhz)
+    yardstick = yardstick_ms() if step.device.type == "cpu" else None
+    recompiled = compiler.activity() != activity
+    return _Window(times, recompiled, skipped, load.other_cores(), yardstick, throttle, clock_mhz)
 
 
 def _disturbances(window: _Window, gpu: Gpu | None) -> list[str]:

@@ -86,7 +86,9 @@ def _evidence(finding: Finding, made: Diff) -> times.Evidence | None:
             times.free_cores(*side)
             for side in ((pair.old, made.old.environment), (pair.new, made.new.environment))
         ]
-        return dataclasses.replace(found, crowding=times.crowding(*free))
+        same_python = made.old.environment.get("python") == made.new.environment.get("python")
+        slowdown = times.host_slowdown(pair.old, pair.new) if same_python else 0.0
+        return dataclasses.replace(found, crowding=max(times.crowding(*free), slowdown, key=abs))
     elif pair.baselines:
         drift = _drift(made, (pair.old, pair.new), pair.baselines)
         found = times.evidence([pair.old, pair.baselines[0]], [pair.new, pair.baselines[1]], drift)

@@ -37,7 +37,7 @@ class Evidence:
     weight: float  # the change's variance for each unit of that
     copied: bool
     drift: float
-    crowding: float = 0.0  # the change that other processes' load could explain
+    crowding: float = 0.0  # the change that a busier or slower host could explain
 
 
 def drift_of(rows: Sequence[tuple[Row, Row]], least: float) -> float:
@@ -137,6 +137,14 @@ def free_cores(row: Row, environment: Mapping[str, Any]) -> float | None:
 def crowding(old: float | None, new: float | None) -> float:
     """Threads wait for each other, so a step can slow by more than the share of the cores that it loses."""
     return 2 * math.log(old / new) if old and new else 0.0
+
+
+def host_slowdown(old: Row, new: Row) -> float:
+    """By the yardstick, which tends to move more than a step does."""
+    before, after = (
+        [math.log(ms) for one in row.processes if (ms := one.yardstick_ms or 0) > 0] for row in (old, new)
+    )
+    return statistics.fmean(after) - statistics.fmean(before) if before and after else 0.0
 
 
 def changes(found: Sequence[Evidence]) -> list[Change]:

@@ -57,10 +57,11 @@ def _why(trial: Trial, leader: Trial | None, who: str, standings: Standings, goa
         return f"{row.reason}" if row.source == "estimated" else f"{row.status}: {row.reason}"
     if row.failed_check:
         return f"{row.check.verdict}: {row.check.reason}"
-    if trial.excess or not leader or not standings.baseline:
-        return trial.excess or ""
+    if trial.excess:
+        return trial.excess
     if trial not in standings.contenders:
         return "it is not checked, and its compile mode mismatched in another set-up."
+    assert leader
     if trial is leader:
         return "it led the trials, but the proof did not show a gain."
     behind = math.exp(standings.cost(trial) - standings.cost(leader)) - 1
