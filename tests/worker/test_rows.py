@@ -54,6 +54,7 @@ def test_throughput_counts_micro_batches_and_not_padding(run):
     assert row.tokens_per_s == pytest.approx(192 / row.step_ms.median * 1000)
     assert (len(row.warmup_ms), len(row.processes[0].step_ms), row.interval) == (3, 4, "within-process")
     process = row.processes[0]
+    assert process.yardstick_ms > 0
     for index, step in enumerate(process.step_ms):
         phases = process.forward_ms[index] + process.backward_ms[index] + process.optimizer_ms[index]
         assert 0 < phases <= step

@@ -45,9 +45,9 @@ class _Window:
     recompiled: bool
     skipped_updates: int
     other_cores: float
-    yardstick_ms: float | None
     throttle: list[str] | None
     clock_mhz: int | None
+    yardstick_ms: float | None = None
 
 
 def time_step(step: Step, warmup: int | None, steps: int | None, gpu: Gpu | None, own_process: bool) -> Timed:
@@ -143,7 +143,7 @@ def _time_window(step: Step, count: int, gpu: Gpu | None) -> _Window:
     skipped = count if scale == 0 else min(count, _skipped_updates(step, scale))
     yardstick = yardstick_ms() if step.device.type == "cpu" else None
     recompiled = compiler.activity() != activity
-    return _Window(times, recompiled, skipped, load.other_cores(), yardstick, throttle, clock_mhz)
+    return _Window(times, recompiled, skipped, load.other_cores(), throttle, clock_mhz, yardstick)
 
 
 def _disturbances(window: _Window, gpu: Gpu | None) -> list[str]:
