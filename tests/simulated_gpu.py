@@ -10,6 +10,7 @@ import dataclasses
 from unittest import mock
 
 import torch
+import triton.language as tl
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
@@ -47,6 +48,31 @@ def run_grid(*args, run=interpreter.GridExecutor.__call__, **kwargs):
     return run(*args, **kwargs)
 
 
+def once_for(key, work):
+    known = {}
+
+    def remembered(*args):
+        if (name := key(*args)) not in known:
+            known[name] = work(*args)
+        return known[name]
+
+    return remembered
+
+
+def fields_once_for(key, cls):
+    def fields(*args, build=cls.__init__):
+        build(new := object.__new__(cls), *args)
+        return vars(new)
+
+    return once_for(key, fields)
+
+
+# Each operation describes its result's type and shape anew, for a third of what is left.
+block_fields = fields_once_for(lambda element, shape: (element.name, *map(int, shape)), tl.block_type)
+tensor_fields = fields_once_for(lambda handle, kind: kind.name, tl.tensor)
+tl.block_type.__init__ = lambda self, element, shape: vars(self).update(block_fields(element, shape))
+tl.tensor.__init__ = lambda self, handle, type: vars(self).update(tensor_fields(None, type), handle=handle)
+interpreter._get_np_dtype = once_for(lambda kind: kind.name, interpreter._get_np_dtype)
 patched_files = set()
 interpreter._patch_lang_tensor, interpreter._patch_lang = patch_tensor, patch_language
 interpreter.GridExecutor.__call__ = run_grid

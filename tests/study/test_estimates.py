@@ -78,12 +78,12 @@ def test_each_remedy_fits_and_the_mildest_comes_first(estimate, is_too_large):
 
 
 def test_changes_are_combined_only_as_far_as_needed(estimate, is_too_large):
-    options = {"batch": 1, "seq": 1024, "set": "vocab_size=1000", "gpu_memory": "2.68GB"}
+    options = {"batch": 1, "seq": 1024, "set": {"vocab_size": 1000, "n_layer": 3}, "gpu_memory": "1.45GB"}
     (row,) = estimate("gpt2", **options, attention="eager", optimizer_impl="foreach").rows
     mildest, *others = row.remedies
     assert len(mildest.changes) > 1
     for name in mildest.changes:
-        assert is_too_large(row, "2.68GB", **mildest.changes | {name: row.variant[name]})
+        assert is_too_large(row, "1.45GB", **mildest.changes | {name: row.variant[name]})
     assert [remedy.same_mathematics for remedy in (mildest, *others)] == [True] + [False] * len(others)
 
 
