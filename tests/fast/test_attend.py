@@ -1,11 +1,14 @@
 """Our attention kernels give what SDPA's formula gives, and stand back where they cannot."""
 
+import itertools
+
 import pytest
 import torch
+from simulated_flash import flash_on_cpu
 from torch import nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from training import Pair, adamw, build, text, used, why_not
+from training import Pair, adamw, build, detail, ragged, text, used, why_not
 
 import stepbench
 from stepbench.fast.compiler import match_attention
@@ -86,7 +89,7 @@ def test_dropout_keeps_its_share_independently_and_the_same_in_both_passes(gpu, 
     seed = torch.tensor([7], device=gpu)
 
     def run(*inputs, seed=seed):
-        return torch.ops.stepbench.attend(*inputs, None, seed, [0, 1, 2, 3], causal, 0.25, rate)
+        return torch.ops.stepbench.attend(*inputs, None, seed, [0, 1, 2, 3], causal, 0.25, rate, None, length)
 
     def keeps(seed):
         words = run(*tensors[:3], seed=seed)[2].transpose(2, 3)
@@ -106,6 +109,56 @@ def test_dropout_keeps_its_share_independently_and_the_same_in_both_passes(gpu, 
     assert kept[..., visible].float().mean().item() == pytest.approx(1 - rate, abs=0.01)
     for other in (*neighbours, keeps(seed + 1)):
         assert (kept & other)[corner].float().mean().item() == pytest.approx((1 - rate) ** 2, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "causal", "rate", "sizes"),
+    [
+        ([70, 0, 1, 129, 64, 0], True, 0.0, {"heads": 4}),
+        ([5, 130, 64], False, 0.0, {"width": 32}),
+        ([3, 67], True, 0.0, {"width": 128, "key_heads": 1}),
+        ([40, 100, 9], True, 0.3, {"width": 64}),
+        ([100, 0, 31], False, 0.3, {}),
+    ],
+)
+def test_packed_sequences_attend_only_within_themselves(gpu, lengths, causal, rate, sizes):
+    tokens, offsets = sum(lengths), [0, *itertools.accumulate(lengths)]
+    tensors, tiles = operands(gpu, tokens, tokens, batch=1, **sizes), attention.tile_table(offsets).to(gpu)
+    seed = torch.tensor([7], device=gpu) if rate else None
+
+    def run(*inputs):
+        return torch.ops.stepbench.attend(*inputs, None, seed, [0, 2, 1, 3], causal, 0.2, rate, tiles, 192)
+
+    words = run(*tensors[:3])[2].transpose(2, 3)
+    kept = (words[..., None] >> torch.arange(64, device=gpu) & 1).flatten(3)
+
+    def formula(query, key, value):
+        key, value = (one.repeat_interleave(query.shape[1] // one.shape[1], 1) for one in (key, value))
+        parts = []
+        for start, end in itertools.pairwise(offsets):
+            scores = query[:, :, start:end] @ key[:, :, start:end].mT * 0.2
+            hidden = torch.ones_like(scores, dtype=torch.bool).triu(1 if causal else tokens)
+            weights = scores.masked_fill(hidden, -torch.inf).softmax(-1)
+            weights = weights * kept[:, :, start:end, : end - start] / (1 - rate) if rate else weights
+            parts.append(weights @ value[:, :, start:end])
+        return torch.cat(parts, 2)
+
+    ours = with_gradients(lambda *inputs: run(*inputs)[0], *tensors)
+    assert_close(ours, with_gradients(formula, *(one.double() for one in tensors)))
+    assert not rate or kept.float().mean().item() == pytest.approx(1 - rate, abs=0.01)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "fields", "reason"),
+    [("llama", {}, None), ("bert", {}, None), ("llama", {"head_dim": 24}, "head dims of 16, 32, 64 or 128")],
+)
+def test_unpadded_batches_follow_plain_ones(gpu, name, fields, reason):
+    pair = Pair(build(name, gpu, **fields), autocast=torch.float16, tolerance=0.05)
+    with flash_on_cpu():
+        pair.train(ragged(seed, row) for seed, row in enumerate([[5, 70, 3], [12, 2, 66], [6, 4, 9]]))
+    assert {"unpad", "graph"} <= pair.used and detail(pair.ours, "compile").endswith("1 compiled graph")
+    assert reason in why_not(pair.ours, "attend") if reason else "attend" in pair.used
 
 
 @pytest.mark.slow

@@ -3,10 +3,12 @@
 import random
 
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from stepbench.fast.cudagraph.graph_cache import MAX_GRAPHS
+from stepbench.fast.ops.attention import tile_table
 from stepbench.fast.unpadding.buckets import Buckets, Sizes
 from stepbench.fast.unpadding.planner import offsets_for
 
@@ -77,9 +79,10 @@ def test_buckets_follow_batches_that_are_sorted_by_length(descending):
 )
 def test_a_bucket_holds_its_batch_and_its_offsets_cover_every_position(stream, packed):
     for lengths, bucket in zip(stream, chosen(stream, packed, limit=700)[0], strict=True):
-        batch, offsets = sizes_of(lengths, packed), offsets_for(lengths, bucket)
+        batch, offsets = sizes_of(lengths, packed), torch.tensor(offsets_for(lengths, bucket))
         assert bucket.holds(batch) and bucket.tokens <= bucket.rows * bucket.length
         assert bucket.longest <= 700 and (packed or bucket.length <= 700)
         assert offsets.diff()[: len(lengths)].tolist() == lengths and offsets[-1] == bucket.tokens
         assert offsets.diff().min() >= 0 and offsets.diff().max() <= bucket.longest
-        assert offsets.shape == offsets_for([1], bucket).shape
+        assert len(offsets) == len(offsets_for([1], bucket))
+        assert tile_table(offsets.tolist()).shape == tile_table(offsets_for([1], bucket)).shape

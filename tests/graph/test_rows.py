@@ -89,4 +89,5 @@ def test_on_a_gpu_rows_are_replayed_within_their_predicted_peak(run, launcher, m
         assert row.observed["cuda_graphs"], row.observed
         assert row.graph.peak_bytes == pytest.approx(row.memory.peak_bytes, rel=0.02)
         assert row.memory.peak_bytes <= (row.graph.budget_bytes or row.memory.peak_bytes)
-    assert verdicts(run(model, compile="off,fx", **options)) == ["match"] * 3
+    results = run(model, compile="off,fx", **options)
+    assert verdicts(results) == ["match"] * 3, [(row.reason, row.check.reason) for row in results.rows]

@@ -12,6 +12,8 @@ from torch import nn
 from torch.nn import functional
 from training import NO_DROPOUT, SIZES, VOCABULARY, build
 
+from stepbench.fast.boost.host_copies import HostCopies
+
 pytestmark = pytest.mark.slow
 TIMES = ("runtime", "per_second")
 LORA = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], task_type="CAUSAL_LM")
@@ -112,6 +114,48 @@ def test_trainer_sets_train_mode_and_counts_flops_anew_only_after_a_change(tmp_p
     plain_walks = sum(walks)
     same(train, without=["compile"])
     assert sum(walks) == plain_walks - 3
+
+
+def test_trainer_clips_and_clears_a_gradient_that_a_new_parameter_gets(gpu, tmp_path):
+    class Growing(transformers.Trainer):
+        def training_step(self, model, *args):
+            if self.state.global_step == 5:
+                model.extra = nn.Parameter(torch.ones(2, device=gpu))
+            loss = super().training_step(model, *args)
+            if self.state.global_step >= 5:
+                assert model.extra.grad is None
+                model.extra.square().sum().backward()
+            return loss
+
+    more = {"max_steps": 8}
+    same(lambda: trained(build("llama", gpu), tmp_path, gpu, Growing, **more), [*QUICK, "compile"])
+
+
+def test_trainer_s_batches_are_not_read_back_from_the_gpu(gpu, tmp_path, monkeypatch):
+    found, real = [], HostCopies.swap_in
+
+    def swap_in(self, tape, per_token):
+        inputs, swapped = real(self, tape, per_token)
+        found.append(swapped["attention_mask"] is not per_token["attention_mask"])
+        if gpu.type == "cuda":
+            torch.cuda.set_sync_debug_mode("error" if 16 < len(found) < 19 else "default")
+        return inputs, swapped
+
+    def train():
+        more = {"gradient_accumulation_steps": 2, "logging_steps": 50, "max_steps": 13}
+        data = [{"input_ids": ids} for ids in examples(6)]
+        arguments = transformers.TrainingArguments(**options(tmp_path, gpu, **more))
+        arguments.train_sampling_strategy = "sequential"
+        transformers.Trainer(model := build("llama", gpu), arguments, collate, data * 13).train()
+        return weights(model)
+
+    monkeypatch.setattr(HostCopies, "swap_in", swap_in)
+    try:
+        same(train, [*QUICK, "compile"])
+    finally:
+        if gpu.type == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+    assert found == [False] * 2 + [True] * 18
 
 
 def test_a_subclass_of_trainer_edits_its_labels_through_data(gpu, tmp_path):

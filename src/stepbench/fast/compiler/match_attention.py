@@ -1,5 +1,6 @@
-"""The FX pass of `attend`: replace calls of `scaled_dot_product_attention` where our kernels apply."""
+"""The FX pass of `attend`: replace calls of SDPA, and `unpad`'s of FlashAttention, by our kernels."""
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,15 +9,18 @@ from torch.nn import functional
 
 from stepbench.fast.compiler.match_linear import example
 from stepbench.fast.kernels.arguments import MAX_ELEMENTS, MAX_SEQ_LEN
-from stepbench.fast.ops.attention import attend
+from stepbench.fast.ops.attention import attend, attend_packed
+from stepbench.fast.ops.varlen_attention import flash
 
 _ARGUMENTS = ("query", "key", "value", "attn_mask", "dropout_p", "is_causal")
 _HEAD_DIMS = (16, 32, 64)
+_PACKED_HEAD_DIMS = (*_HEAD_DIMS, 128)  # cuDNN, which is faster at 128, takes no packed sequences
 _MAX_DENSE_SEQ_LEN = 256  # without a mask or dropout, cuDNN is faster for more keys than this
+_TOO_LARGE = "the attention output has 2**31 elements or more"
 
 
 def replace_attention(graph: fx.Graph) -> tuple[bool, str | None]:
-    """Replace each SDPA call that qualifies. Returns whether any did, and why the last other did not."""
+    """Replace each call that qualifies. Returns whether any did, and why the last other did not."""
     replaced, reason = False, None
     for node in graph.find_nodes(op="call_function", target=functional.scaled_dot_product_attention):
         given: dict[str, Any] = {**dict(zip(_ARGUMENTS, node.args, strict=False)), **node.kwargs}
@@ -29,12 +33,43 @@ def replace_attention(graph: fx.Graph) -> tuple[bool, str | None]:
         # Keep SDPA's output layout. It decides whether a later reshape is a view or a copy.
         order = (*sorted(range(3), key=output.stride, reverse=True), 3)
         arguments = (*map(given.get, _ARGUMENTS[:4]), output.dtype, *options, order)
-        with graph.inserting_before(node):
-            new = graph.call_function(attend, arguments)
-        node.replace_all_uses_with(new, propagate_meta=True)
-        graph.erase_node(node)
+        _replace(node, attend, arguments)
+        replaced = True
+    for node in graph.find_nodes(op="call_function", target=flash):
+        if why_not := _unsupported_when_packed(node):
+            reason = why_not
+            continue
+        query, key, value, _, tiles, longest, window, *options = node.args
+        _replace(node, attend_packed, (query, key, value, tiles, longest, window == (None, 0), *options))
         replaced = True
     return replaced, reason
+
+
+def _replace(node: fx.Node, function: Callable[..., Any], arguments: tuple[Any, ...]) -> None:
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(function, arguments)
+    node.replace_all_uses_with(new, propagate_meta=True)
+    node.graph.erase_node(node)
+
+
+def _unsupported_when_packed(node: fx.Node) -> str | None:
+    """Why our kernels cannot run this call of `flash`."""
+    arguments: Any = node.args
+    query, key, value = map(example, arguments[:3])
+    window, scale, dropout_p = arguments[-3:]
+    if query.numel() >= MAX_ELEMENTS:
+        return _TOO_LARGE
+    if window not in ((None, 0), (None, None)):
+        return "its kernels have no sliding window for packed sequences"
+    if query.dtype.itemsize != 2:
+        return "the attention is not in bf16 or fp16"
+    if isinstance(scale, fx.Node) or isinstance(dropout_p, fx.Node):
+        return "the attention's `dropout_p` or `scale` is not a constant"
+    if key.shape != value.shape or not (0 <= dropout_p < 1 and scale > 0):
+        return "the attention has unusual shapes or options"
+    if query.shape[3] not in _PACKED_HEAD_DIMS:
+        return "its kernels for packed sequences are for head dims of 16, 32, 64 or 128"
+    return None
 
 
 def _unsupported_reason(node: fx.Node, given: dict[str, Any]) -> str | None:
@@ -42,7 +77,7 @@ def _unsupported_reason(node: fx.Node, given: dict[str, Any]) -> str | None:
     query, key, value = (example(given[name]) for name in _ARGUMENTS[:3])
     dropout_p, scale = given.get("dropout_p", 0), given.get("scale")
     if example(node).numel() >= MAX_ELEMENTS:
-        return "the attention output has 2**31 elements or more"
+        return _TOO_LARGE
     if not all(sdpa_flags()) or any("sdpa_kernel" in str(other.target) for other in node.graph.nodes):
         return "one of SDPA's backends is turned off, as by `sdpa_kernel`"
     if given.get("attn_mask") is not None and example(given["attn_mask"]).dtype != torch.bool:

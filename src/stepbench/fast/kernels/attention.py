@@ -16,8 +16,11 @@ the backward pass recomputes P = exp(S - lse). The code does this in base 2, sin
     allowed, kept              int64          [batch, heads, tiles of keys, queries]
 
 `allowed` is the attention mask and `kept` is the dropout mask. Each word has one bit for each key of a tile,
-and either may be None. Four-dimensional tensors are passed as a pointer and their first three strides.
+and either may be None. Tensors are passed as a pointer and their strides, without the last, which is 1.
 Scores, softmax and sums are fp32, as in SDPA's kernels.
+
+With `tiles`, the batch is one row of packed sequences, and that table says what each block works on (see
+`tile_table`). A sequence's start then serves as its batch index, with a token's stride as the batch stride.
 
 EVEN says that all tiles are full, so loads need no bounds check. BY_KEY says that a block works on one tile
 of keys, and has its scores transposed to [key, query].
@@ -40,8 +43,9 @@ _HALF_TILE = tl.constexpr(KEYS_PER_WORD // 2)  # queries at a time, while a bloc
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _RATE_BITS = tl.constexpr(16)
 _DROPOUT_BLOCK = tl.constexpr(256)  # 32-bit halves of mask words that one block fills
-_WARPS, _STAGES = 4, 3
-_BACKWARD_REGISTERS = 168  # so that three blocks fit on an SM
+# By whether the head dim is above 64. They let three blocks fit on an SM, or with such a head dim two.
+_FORWARD = {False: {"num_stages": 3}, True: {"num_stages": 3}}
+_BACKWARD = {False: {"num_stages": 3, "maxnreg": 168}, True: {"num_stages": 2}}
 
 
 class Shape(NamedTuple):
@@ -69,6 +73,22 @@ def _attention_dropout(kept, seed, tiles, halves, threshold, CAUSAL: tl.constexp
                 ones = (-((threshold >> (4 * call + place)) & 1)).to(tl.uint32)
                 below = (below & digits[place]) | (ones & (below | digits[place]))
         tl.store(kept + line.to(tl.int64) * halves + at, below.to(tl.int32, bitcast=True), at < halves)
+
+
+@triton.jit
+def _locate(tiles, shape, turn, turns, BY_KEY: tl.constexpr):
+    """This block's batch index and head, the first token of its tile, and its sequence's shape.
+
+    Under a causal mask, the earliest turns have the most work: the last queries, and the first keys.
+    """
+    if tiles is None:
+        batch, head = tl.program_id(0) // shape.heads, tl.program_id(0) % shape.heads
+        first = (turn if BY_KEY else turns - 1 - turn) * _TILE
+    else:
+        entry, head = tiles + 4 * turn, tl.program_id(0)
+        batch, length, first = tl.load(entry), tl.load(entry + 1), tl.load(entry + (3 if BY_KEY else 2))
+        shape = Shape(shape.heads, shape.group, length, length)
+    return batch, head, first, shape
 
 
 @triton.jit
@@ -151,12 +171,12 @@ def _scores(
 
 @triton.jit
 def _attention_forward(
-    query, key, value, out, allowed, kept, lse, shape, scale, dropout_scale,
+    query, key, value, out, allowed, kept, lse, tiles, sizes, scale, dropout_scale,
     HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """Each block computes O and lse for one tile of queries of one head."""
-    pair, first = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) * _TILE  # the longest first
-    batch, head, rows = pair // shape.heads, pair % shape.heads, first + tl.arange(0, _TILE)
+    batch, head, first, shape = _locate(tiles, sizes, tl.program_id(1), tl.num_programs(1), False)
+    rows = first + tl.arange(0, _TILE)
     q = _tile(query, batch, head, rows, shape.queries, HEAD_DIM, EVEN)
     m_i, l_i = tl.full((_TILE,), -1e30, tl.float32), tl.zeros((_TILE,), tl.float32)
     acc = tl.zeros((_TILE, HEAD_DIM), tl.float32)
@@ -174,24 +194,21 @@ def _attention_forward(
         acc = tl.dot(p.to(v.dtype), v, acc * alpha[:, None])
     l_i = tl.where(l_i == 0, 1.0, l_i)  # a query that sees no key
     _store(out, batch, head, rows, shape.queries, acc * (dropout_scale / l_i)[:, None])
-    tl.store(lse + pair.to(tl.int64) * shape.queries + rows, m_i + tl.log2(l_i), rows < shape.queries)
+    tl.store(_start(lse, batch, head) + rows, m_i + tl.log2(l_i), rows < shape.queries)
 
 
 @triton.jit
 def _attention_backward(
     query, key, value, grad_out, grad_q, grad_k, grad_v,
-    allowed, kept, lse, delta, shape, scale, dropout_scale,
+    allowed, kept, lse, delta, tiles, sizes, scale, dropout_scale,
     HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """Even blocks compute dK and dV for a tile of keys, and odd blocks compute dQ for a tile of queries.
 
     So no two blocks write to the same output, and no atomics are needed.
     """
-    pair, turn = tl.program_id(0), tl.program_id(1)
-    batch, head = pair // shape.heads, pair % shape.heads
-    lse, delta = lse + pair.to(tl.int64) * shape.queries, delta + pair.to(tl.int64) * shape.queries
-    if turn % 2 == 0:
-        first = turn // 2 * _TILE
+    if tl.program_id(1) % 2 == 0:
+        batch, head, first, shape = _locate(tiles, sizes, tl.program_id(1) // 2, 0, True)
         columns = first + tl.arange(0, _TILE)
         k = _tile(key, batch, head // shape.group, columns, shape.keys, HEAD_DIM, EVEN)
         v = _tile(value, batch, head // shape.group, columns, shape.keys, HEAD_DIM, EVEN)
@@ -201,8 +218,8 @@ def _attention_backward(
             rows = start + tl.arange(0, _HALF_TILE)
             q = _tile(query, batch, head, rows, shape.queries, HEAD_DIM, EVEN)
             do = _tile(grad_out, batch, head, rows, shape.queries, HEAD_DIM, EVEN)
-            lse_i = _load(lse + rows, rows < shape.queries, EVEN)[None, :]
-            delta_i = _load(delta + rows, rows < shape.queries, EVEN)[None, :]
+            lse_i = _load(_start(lse, batch, head) + rows, rows < shape.queries, EVEN)[None, :]
+            delta_i = _load(_start(delta, batch, head) + rows, rows < shape.queries, EVEN)[None, :]
             scores = _scores(q, k, allowed, batch, head, first, rows, shape, CAUSAL, EVEN, True)
             p = tl.exp2(scores * (scale * _LOG2_E) - lse_i)
             p_kept, dp = p, tl.dot(v, do.T)
@@ -215,23 +232,23 @@ def _attention_backward(
         _store(grad_v, batch, head, columns, shape.keys, dv * dropout_scale)
     else:
         _query_gradient(
-            query, key, value, grad_out, grad_q, allowed, kept, lse, delta, shape, scale, dropout_scale,
-            HEAD_DIM, CAUSAL, EVEN,
+            query, key, value, grad_out, grad_q, allowed, kept, lse, delta, tiles, sizes,
+            scale, dropout_scale, HEAD_DIM, CAUSAL, EVEN,
         )  # fmt: skip
 
 
 @triton.jit
 def _query_gradient(
-    query, key, value, grad_out, grad_q, allowed, kept, lse, delta, shape, scale, dropout_scale,
+    query, key, value, grad_out, grad_q, allowed, kept, lse, delta, tiles, sizes, scale, dropout_scale,
     HEAD_DIM: tl.constexpr, CAUSAL: tl.constexpr, EVEN: tl.constexpr,
 ):  # fmt: skip
     """Compute dQ for one tile of queries."""
-    pair, first = tl.program_id(0), (tl.num_programs(1) - 1 - tl.program_id(1)) // 2 * _TILE
-    batch, head, rows = pair // shape.heads, pair % shape.heads, first + tl.arange(0, _TILE)
+    batch, head, first, shape = _locate(tiles, sizes, tl.program_id(1) // 2, tl.num_programs(1) // 2, False)
+    rows = first + tl.arange(0, _TILE)
     q = _tile(query, batch, head, rows, shape.queries, HEAD_DIM, EVEN)
     do = _tile(grad_out, batch, head, rows, shape.queries, HEAD_DIM, EVEN)
-    lse_i = _load(lse + rows, rows < shape.queries, EVEN)[:, None]
-    delta_i = _load(delta + rows, rows < shape.queries, EVEN)[:, None]
+    lse_i = _load(_start(lse, batch, head) + rows, rows < shape.queries, EVEN)[:, None]
+    delta_i = _load(_start(delta, batch, head) + rows, rows < shape.queries, EVEN)[:, None]
     dq = tl.zeros((_TILE, HEAD_DIM), tl.float32)
     low, high = _span(allowed, batch, head, first, shape, CAUSAL, False)
     for start in range(low, high, _TILE):
@@ -255,7 +272,12 @@ def sample_dropout(kept: Tensor, seed: Tensor, causal: bool, dropout_p: float) -
 
 
 def launch(
-    tensors: Sequence[Tensor | None], sums: Sequence[Tensor], causal: bool, scale: float, dropout_p: float
+    tensors: Sequence[Tensor | None],
+    sums: Sequence[Tensor],
+    tiles: Tensor | None,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
 ) -> None:
     """Run the forward kernel if `sums` is [lse], or the backward kernel if it is [lse, delta].
 
@@ -266,11 +288,17 @@ def launch(
     batch, heads, queries, head_dim = query.shape
     shape = Shape(heads, heads // key.shape[1], queries, key.shape[2])
     # With unequal lengths, the backward pass has tiles beyond the shorter one.
-    even = queries == shape.keys and queries % _TILE.value == 0
-    strided = [None if tensor is None else (tensor, *tensor.stride()[:3]) for tensor in tensors]
-    kernel, blocks, registers = _attention_forward, triton.cdiv(queries, _TILE.value), None
-    if len(sums) > 1:
-        blocks = 2 * triton.cdiv(max(queries, shape.keys), _TILE.value)
-        kernel, registers = _attention_backward, _BACKWARD_REGISTERS
-    arguments = (*strided, *sums, shape, scale, 1 / (1 - dropout_p), head_dim, causal, even)
-    kernel[batch * heads, blocks](*arguments, num_warps=_WARPS, num_stages=_STAGES, maxnreg=registers)
+    even = tiles is None and queries == shape.keys and queries % _TILE.value == 0
+    is_backward, length = len(sums) > 1, max(queries, shape.keys)
+
+    def with_strides(tensor: Tensor) -> tuple[object, ...]:
+        batch_stride, *others = tensor.stride()[:-1]
+        if tiles is not None:
+            batch_stride = tensor.stride(2) if tensor.dtype == query.dtype else 1
+        return tensor, batch_stride, *others
+
+    turns = triton.cdiv(length if is_backward else queries, _TILE.value) if tiles is None else len(tiles)
+    kernel, options = (_attention_backward, _BACKWARD) if is_backward else (_attention_forward, _FORWARD)
+    strided = [None if tensor is None else with_strides(tensor) for tensor in (*tensors, *sums)]
+    arguments = (*strided, tiles, shape, scale, 1 / (1 - dropout_p), head_dim, causal, even)
+    kernel[batch * heads, turns * len(sums)](*arguments, **options[head_dim > 64])

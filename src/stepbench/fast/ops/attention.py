@@ -5,9 +5,11 @@ numbers a second time. Ours takes one launch, and reuses the forward pass's drop
 kernels/attention.py has the formulas and the shapes.
 """
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -35,7 +37,40 @@ def attend(
     allowed = None if mask is None else _packed(mask, query.shape[2], key.shape[2])
     seed = torch.randint(2**62, (1,), device=query.device) if dropout_p else None
     qkv = (tensor.to(dtype) for tensor in (query, key, value))
-    return _forward(*qkv, allowed, seed, order, causal, scale, dropout_p)[0]  # type: ignore[no-any-return]
+    options = (order, causal, scale, dropout_p, None, key.shape[2])
+    return _forward(*qkv, allowed, seed, *options)[0]  # type: ignore[no-any-return]
+
+
+def attend_packed(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    tiles: Tensor,
+    longest: int,
+    causal: bool,
+    scale: float,
+    dropout_p: float,
+) -> Tensor:
+    """Attention within each of the sequences that are packed into one row. `tiles` is their `tile_table`."""
+    seed = torch.randint(2**62, (1,), device=query.device) if dropout_p else None
+    options = (_TOKEN_MAJOR, causal, scale, dropout_p, tiles, longest)
+    return _forward(query, key, value, None, seed, *options)[0]  # type: ignore[no-any-return]
+
+
+def tile_table(offsets: Sequence[int]) -> Tensor:
+    """The kernels' work for packed sequences, as int32 [tiles, 4] on the CPU.
+
+    A row has a sequence's start and length, and within it the first token of a tile of queries and of a tile
+    of keys. The longest-running rows come first, and rows of zeros fill the table. So its size depends only
+    on the numbers of tokens and sequences, as a CUDA graph needs.
+    """
+    rows = []
+    for start, end in itertools.pairwise(offsets):
+        firsts = range(0, end - start, KEYS_PER_WORD)
+        rows += [(start, end - start, *pair) for pair in zip(firsts, reversed(firsts), strict=True)]
+    rows.sort(key=lambda row: (row[2], row[1]), reverse=True)
+    rows += [(0, 0, 0, 0)] * (offsets[-1] // KEYS_PER_WORD + len(offsets) - len(rows))
+    return torch.from_numpy(np.array(rows, np.int32))
 
 
 def _words_for(keys: int) -> int:
@@ -72,10 +107,10 @@ def _for_each_head(words: Tensor | None, query: Tensor) -> Tensor | None:
 
 def _new_outputs(query: Tensor, key: Tensor, *arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     """Empty outputs for the forward operator: the result, its log-sum-exp, and the dropout mask."""
-    _value, _allowed, seed, order, *_options = arguments
+    _value, _allowed, seed, order, *_options, longest = arguments
     batch, heads, queries, _head_dim = query.shape
     lse = query.new_empty((batch, heads, queries), dtype=torch.float32)
-    words = 0 if seed is None else _words_for(key.shape[2])
+    words = 0 if seed is None else _words_for(longest)
     kept = query.new_empty((batch, heads, words, queries), dtype=torch.int64)
     return _like(query, heads, order), lse, kept
 
@@ -96,14 +131,16 @@ def _forward(
     causal: bool,
     scale: float,
     dropout_p: float,
+    tiles: Tensor | None,
+    longest: int,  # the most keys that a query can see
 ) -> tuple[Tensor, Tensor, Tensor]:
     from stepbench.fast.kernels import attention as kernel
 
-    out, lse, kept = _new_outputs(query, key, value, allowed, seed, order)
+    out, lse, kept = _new_outputs(query, key, value, allowed, seed, order, longest)
     if seed is not None:
-        kernel.sample_dropout(kept, seed, causal, dropout_p)
+        kernel.sample_dropout(kept, seed, causal and tiles is None, dropout_p)
     bits = (_for_each_head(allowed, query), kept if dropout_p else None)
-    kernel.launch([*_readable(query, key, value), out, *bits], [lse], causal, scale, dropout_p)
+    kernel.launch([*_readable(query, key, value), out, *bits], [lse], tiles, causal, scale, dropout_p)
     return out, lse, kept
 
 
@@ -115,6 +152,7 @@ def _backward(
     grad_out: Tensor,
     allowed: Tensor | None,
     kept: Tensor | None,
+    tiles: Tensor | None,
     lse: Tensor,
     delta: Tensor,
     causal: bool,
@@ -126,14 +164,14 @@ def _backward(
     gradients = _new_gradients(query, key, value)
     bits = (_for_each_head(words, query) for words in (allowed, kept))
     tensors = [*_readable(query, key, value, grad_out), *gradients, *bits]
-    kernel.launch(tensors, [lse.contiguous(), delta.contiguous()], causal, scale, dropout_p)
+    kernel.launch(tensors, [lse.contiguous(), delta.contiguous()], tiles, causal, scale, dropout_p)
     return gradients
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    query, key, value, allowed, seed, _order, *ctx.options = inputs
+    query, key, value, allowed, seed, _order, *ctx.options, tiles, _longest = inputs
     out, lse, kept = output
-    ctx.save_for_backward(query, key, value, out, allowed, None if seed is None else kept, lse)
+    ctx.save_for_backward(query, key, value, out, allowed, None if seed is None else kept, tiles, lse)
 
 
 def _differentiate(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | None, ...]:
@@ -143,7 +181,7 @@ def _differentiate(ctx: Any, grad_out: Tensor, *_: Tensor) -> tuple[Tensor | Non
     for_query, *shared = _backward(query, key, value, grad_out, *saved, delta, *ctx.options)
     if (group := query.shape[1] // key.shape[1]) > 1:
         shared = [grad.unflatten(1, (-1, group)).sum(2) for grad in shared]
-    return for_query, *shared, *[None] * 6
+    return for_query, *shared, *[None] * 8
 
 
 _forward.register_fake(_new_outputs)

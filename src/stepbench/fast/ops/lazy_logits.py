@@ -237,6 +237,11 @@ class LazyLogits(Tensor):
         arguments = (self.hidden, head.layer, target, options, head.gradients, head.capacity)
         loss = linear_cross_entropy(*arguments, summed=reduction != "none")
         head.fused = True
+        if self.like.dtype == torch.float16 and loss.is_cuda and loss.requires_grad:
+            # On CUDA the log-probabilities stay in fp16, even under autocast. A GradScaler must see their
+            # gradient overflow as it does in eager mode.
+            share = 1 - label_smoothing
+            loss.register_hook(lambda grad: torch.where((grad * share).half().isinf(), torch.inf, grad))
         if reduction == "mean":
             loss = loss / (target != ignore_index).sum()
         return loss if torch.is_autocast_enabled(loss.device.type) else loss.to(self.like.dtype)

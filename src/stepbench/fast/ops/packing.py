@@ -56,12 +56,12 @@ class Packing:
     def uses_flash(self) -> bool:
         return self._longest is not None and all(call.window for call in self._calls)
 
-    def begin(self, index: Tensor, offsets: Tensor) -> None:
+    def begin(self, index: Tensor, offsets: Tensor, tiles: Tensor) -> None:
         """Start a pass. It is the first call of the tape, so a graph gets these tensors as inputs.
 
-        `index` has the positions to compute, among the rows * length, and `offsets` has the sequences'.
+        `index` has the positions to compute, among the rows * length. The others are as in `Sequences`.
         """
-        self._index, self._offsets = _dynamic(index, 0), _dynamic(offsets, 0)
+        self._index, self._offsets, self._tiles = (_dynamic(tensor, 0) for tensor in (index, offsets, tiles))
         self._remaining = list(reversed(self._calls))
 
     @contextlib.contextmanager
@@ -107,7 +107,8 @@ class Packing:
     def _packed_mask(self, mask: Tensor, window: Window | None) -> PackedMask:
         if self._longest is None or window is None:
             return PaddedRows(_dynamic(mask.expand(self._shape[0], -1, -1, -1), 2, 3), self._index)
-        return Sequences(self._offsets, _dynamic(self._offsets.new_empty(self._longest), 0), window)
+        longest = _dynamic(self._offsets.new_empty(self._longest), 0)
+        return Sequences(self._offsets, self._tiles, longest, window)
 
     def _unpacked(self, hidden: Tensor) -> Tensor:
         """The padded tensor. Nothing depends on the other positions, but zeros there might give a NaN."""

@@ -5,7 +5,8 @@ A block gets a `PackedMask` in place of its attention mask, and hands it on to `
 
 There are two ways to compute it. FlashAttention takes the offsets of the sequences and a window, and does no
 work for padding. Where it cannot run, as on a CPU, in fp32 or for an irregular mask, the tokens are put back
-into their padded rows for this one operator, and SDPA runs with the model's own mask.
+into their padded rows for this one operator, and SDPA runs with the model's own mask. In a compiled block,
+the technique `attend` may replace the call of FlashAttention by our own kernels.
 """
 
 from typing import Any, NamedTuple
@@ -28,6 +29,7 @@ class Sequences(NamedTuple):
     """The mask as FlashAttention takes it."""
 
     offsets: Tensor  # int32 [sequences + 1]
+    tiles: Tensor  # the same sequences, as our own kernels take them
     longest: Tensor  # its size bounds the sequences' lengths. An int would be compiled in as a constant
     window: Window
 
@@ -58,9 +60,11 @@ def packed_sdpa(
         return _SDPA(query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa)
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     dtype = compute_dtype(query)
-    qkv = [tensor[0].transpose(0, 1).to(dtype) for tensor in (query, key, value)]
+    query, key, value = (tensor.to(dtype) for tensor in (query, key, value))
     if isinstance(attn_mask, Sequences):
-        return _flash(qkv, attn_mask, dropout_p, scale).transpose(0, 1)[None]
+        offsets, tiles, longest, window = attn_mask
+        return flash(query, key, value, offsets, tiles, longest.shape[0], window, scale, dropout_p)
+    qkv = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     return _in_padded_rows(qkv, attn_mask, dropout_p, scale).transpose(0, 1)[None]
 
 
@@ -70,16 +74,29 @@ def compute_dtype(query: Tensor) -> torch.dtype:
     return torch.get_autocast_dtype(query.device.type) if is_cast else query.dtype
 
 
-def _flash(qkv: list[Tensor], mask: Sequences, dropout_p: float, scale: float) -> Tensor:
-    """Zeros pad the head dims to one size that the kernel takes. They change no dot product."""
+def flash(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    offsets: Tensor,
+    tiles: Tensor,
+    longest: int,
+    window: Window,
+    scale: float,
+    dropout_p: float,
+) -> Tensor:
+    """Run FlashAttention. Zeros pad the head dims to a size that it takes, and change no dot product."""
+    qkv = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     value_dim = qkv[2].shape[-1]
     width = round_up(max(qkv[0].shape[-1], value_dim), _HEAD_DIM_MULTIPLE)
     query, key, value = (
         t.contiguous() if t.shape[-1] == width else functional.pad(t, (0, width - t.shape[-1])) for t in qkv
     )
-    longest = mask.longest.shape[0]
-    out = varlen_flash_attention(query, key, value, mask.offsets, longest, dropout_p, scale, mask.window)
-    return out if value_dim == width else out[..., :value_dim]
+    out = varlen_flash_attention(query, key, value, offsets, longest, dropout_p, scale, window)
+    return (out if value_dim == width else out[..., :value_dim]).transpose(0, 1)[None]
+
+
+torch.compiler.allow_in_graph(flash)  # so that it is one node, which `attend` can find
 
 
 def _in_padded_rows(qkv: list[Tensor], mask: PaddedRows, dropout_p: float, scale: float) -> Tensor:
@@ -130,7 +147,7 @@ def flash_agrees_with_sdpa(call: AttentionCall, window: Window, device: torch.de
         out = packed_sdpa(query, key, value, mask, dropout_p)
         return [out.detach(), *torch.autograd.grad(out, inputs, grad.to(dtype))]
 
-    sequences = Sequences(offsets, lengths.new_empty(tokens), window)
+    sequences = Sequences(offsets, offsets[:0], lengths.new_empty(tokens), window)
     with torch.enable_grad(), torch.autocast(device.type, enabled=False):
         try:
             run(sequences, call.dtype, call.dropout_p)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import enum
+import itertools
 import weakref
 from collections.abc import Callable, Hashable
 
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stepbench.base.errors import StepbenchError, UnsupportedError, summary
+from stepbench.fast.ops.attention import tile_table
 from stepbench.fast.ops.packing import OFFSET_KEYWORDS, NoPacking, Packing
 from stepbench.fast.recording.call_tree import CallTree
 from stepbench.fast.recording.deferral import Deferred
@@ -160,7 +162,9 @@ class Planner:
         given = f"{int(batch.real.sum())} tokens, of {batch.real.numel()} in the batch"
         self._techniques.details["unpad"] = f"{bucket.tokens} positions for {given}; {how}"
         index = skipped.flatten().argsort(stable=True)[: bucket.tokens]  # skipped positions fill the bucket
-        rewritten = _rewritten(deferred, extended, packing, bucket, index, offsets_for(lengths, bucket))
+        offsets = offsets_for(lengths, bucket)
+        sequences = torch.tensor(offsets, dtype=torch.int32, device="cpu"), tile_table(offsets)
+        rewritten = _rewritten(deferred, extended, packing, bucket, index, *sequences)
         if extend:
             rewritten.shortened = lambda: _at_length_of(batch.sample(SHORTEST), deferred)
         return rewritten, packing
@@ -208,16 +212,15 @@ class Planner:
         return analysis
 
 
-def offsets_for(lengths: list[int], bucket: Sizes) -> Tensor:
-    """Where each sequence starts among the packed tokens, in a tensor of the bucket's fixed size.
+def offsets_for(lengths: list[int], bucket: Sizes) -> list[int]:
+    """Where each sequence starts among the packed tokens, in a list of the bucket's fixed size.
 
     FlashAttention leaves the rows of no sequence unwritten. So the positions that fill the bucket are cut
     into sequences too. The remaining sequences are empty.
     """
-    ends = torch.tensor([0, *lengths], device="cpu").cumsum(0)
+    ends = [0, *itertools.accumulate(lengths)]
     spare = bucket.sequences - len(lengths) + -(-bucket.tokens // bucket.longest)
-    filling = ends[-1] + bucket.longest * torch.arange(1, spare + 1, device="cpu")
-    return torch.cat([ends, filling.clamp(max=bucket.tokens)]).int()
+    return ends + [min(ends[-1] + bucket.longest * (1 + n), bucket.tokens) for n in range(spare)]
 
 
 def _at_length_of(batch: RaggedBatch, deferred: Deferred) -> Deferred:

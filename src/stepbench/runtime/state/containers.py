@@ -1,6 +1,8 @@
 """Snapshot, compare and restore one container: a dict, list, closure cell, class, array or RNG."""
 
 import contextlib
+import itertools
+import operator
 import pickle
 import random
 import types
@@ -27,6 +29,35 @@ class Derived:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(self._values())
+
+
+class Unchanged:
+    """A quick test of whether some live views still yield the very objects that they did at first.
+
+    Every step checks some 20,000 values with it, so the comparison runs in C iterators.
+    """
+
+    def __init__(self, views: Iterable[Iterable[Any]]) -> None:
+        views = list(views)
+        self._empty = [view for view in views if not view]  # most are, and `any` is quicker than iterating
+        self._views = [view for view in views if view]
+        self._values = list(itertools.chain.from_iterable(self._views))
+
+    def holds(self) -> bool:
+        end = [object()]  # so that another length shows
+        now = itertools.chain(itertools.chain.from_iterable(self._views), end)
+        return not any(self._empty) and all(map(operator.is_, itertools.chain(self._values, end), now))
+
+    def holds_equal_values(self) -> bool:
+        """Like `holds`, but a value may have been replaced by one that is the `same`."""
+        if self.holds():
+            return True
+        old, new = self._values, list(itertools.chain.from_iterable(self._views))
+        replaced = itertools.compress(itertools.count(), map(operator.is_not, old, new))
+        if any(self._empty) or len(new) != len(old) or not all(same(old[at], new[at]) for at in replaced):
+            return False
+        self._values = new
+        return True
 
 
 class Container:

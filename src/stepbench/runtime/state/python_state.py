@@ -13,7 +13,7 @@ import operator
 import os
 import random
 import types
-from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from stepbench.compat.dispatch import FakeTensor
 from stepbench.compat.modules import HOOK_TABLES, MEMBER_TABLES
 from stepbench.runtime.flattening import Opaque
 from stepbench.runtime.state import containers
-from stepbench.runtime.state.containers import Container, same
+from stepbench.runtime.state.containers import Container, Unchanged
 from stepbench.runtime.user_code import MODEL_LIBRARIES, Functions, is_library, package_of, variables_read
 
 _MAX_LENGTH, _MAX_VALUES = 100_000, 2_000_000  # in one collection, and in all
@@ -77,12 +77,8 @@ class PythonState:
         real = [t for t in walk.tensors if not (isinstance(t, FakeTensor) or hasattr(type(t), "has_no_data"))]
         self.tensors = [t for t in real if t.layout == torch.strided and not t.is_inference()]
         self.code = CodeSnapshot(walk.code_containers)
-        self._views = [container.live for container in self._containers]
-        self._views += [c.live_keys for c in walk.with_own_keys if c.live_keys is not None]
-        # Most are tables of hooks, and `any` is quicker than iterating over each.
-        self._empty = [view for view in self._views if not view]
-        self._views = [view for view in self._views if view]
-        self._values = list(itertools.chain.from_iterable(self._views))
+        keys = [container.live_keys for container in walk.with_own_keys if container.live_keys is not None]
+        self._values = Unchanged([*(container.live for container in self._containers), *keys])
         # A kernel gets the value of a CPU tensor, where it gets the address of a GPU's.
         on_host = [tensor for tensor in real if tensor.is_cpu and tensor.device != device]
         if any(tensor.numel() > _MAX_LENGTH for tensor in on_host):
@@ -92,19 +88,9 @@ class PythonState:
         self._readings = [(what, read, group, list(map(read, group))) for what, read, group in readings]
 
     def change(self) -> str | None:
-        """The name of something that has changed, or None.
-
-        Every step checks some 20,000 values here. So the comparison runs in C iterators, and Python code
-        looks only at objects that have been replaced.
-        """
-        if any(self._empty):
-            return next(self.changes())[0]
-        if not _identical(self._values, self._views):
-            old, new = self._values, list(itertools.chain.from_iterable(self._views))
-            replaced = itertools.compress(itertools.count(), map(operator.is_not, old, new))
-            if len(new) != len(old) or not all(same(old[at], new[at]) for at in replaced):
-                return next(self.changes(), ("the order of a dict",))[0]
-            self._values = new
+        """The name of something that has changed, or None."""
+        if not self._values.holds_equal_values():
+            return next(self.changes(), ("the order of a dict",))[0]
         for what, read, tensors, before in self._readings:
             if (now := list(map(read, tensors))) != before:
                 return self.labels[next(itertools.compress(tensors, map(operator.ne, before, now)))] + what
@@ -144,26 +130,18 @@ class CodeSnapshot:
     """Notices when a method or a global function is replaced. Dynamo's guards assume that methods are not."""
 
     def __init__(self, held: list[Container]) -> None:
-        self._containers, self._views = held, [container.live for container in held]
-        self._values = list(itertools.chain.from_iterable(self._views))
+        self._containers, self._values = held, Unchanged(container.live for container in held)
 
     def change(self) -> str | None:
         """The name of a function or descriptor that has been replaced, or None."""
-        if _identical(self._values, self._views):
+        if self._values.holds():
             return None
         for container in self._containers:
             for key, value in _differences(container):
                 if callable(value) or hasattr(type(value), "__get__"):
                     return container.label(key)
-        self._values = list(itertools.chain.from_iterable(self._views))
+        self._values = Unchanged(container.live for container in self._containers)
         return None
-
-
-def _identical(values: list[Any], views: list[Iterable[Any]]) -> bool:
-    """Whether the views, chained together, yield exactly these objects."""
-    end = [object()]  # so that another length shows
-    now = itertools.chain(itertools.chain.from_iterable(views), end)
-    return all(map(operator.is_, itertools.chain(values, end), now))
 
 
 def _differences(container: Container) -> Iterator[tuple[object, object]]:
