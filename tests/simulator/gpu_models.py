@@ -258,6 +258,9 @@ def with_teacher(mode):
 def wide_result():
     def loss_fn(model, inputs):
         first = torch.mm(inputs, model[0].weight, out_dtype=torch.float32)
+        with torch.no_grad():  # as Liger sums its head's gradient
+            total = torch.zeros_like(first)
+            torch.addmm(total, inputs, model[0].weight, out_dtype=torch.float32, out=total)
         return torch.addmm(first, inputs, model[2].weight, out_dtype=torch.float32).mean()
 
     return *plain()[:2], loss_fn

@@ -133,7 +133,7 @@ def test_inference_mode_takes_the_memory_of_no_grad(estimate):
 
 def test_a_matmul_with_a_wider_result_is_estimated(estimate):
     (row,) = estimate(own("wide_result"), precision="bf16-true", gpu="h100", phases="no-grad").rows
-    assert row.floor_ms == pytest.approx(2 * 2 * 4096 * 1024**2 / 989.4e9)
+    assert row.floor_ms == pytest.approx(3 * 2 * 4096 * 1024**2 / 989.4e9)
 
 
 def test_max_batch_needs_a_batch_to_vary(estimate):

@@ -1,5 +1,6 @@
 """Dispatch modes, fake tensors, and what a mode needs to know of an operator and its arguments."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,10 +9,10 @@ from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor as FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
 aten = torch.ops.aten
 disable_current_modes = _disable_current_modes
+_NESTED = (tuple, list, dict)
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 
 
@@ -38,9 +39,26 @@ def arguments_by_name(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) ->
 
 def written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments that an operator writes to."""
-    names = [arg.name for arg in func._schema.arguments if arg.alias_info and arg.alias_info.is_write]
-    targets = [arguments_by_name(func, args, kwargs)[name] for name in names]
-    return [t for t in tree_leaves(targets) if isinstance(t, Tensor) and t.layout == torch.strided]
+    if not (names := _written_names(func)):
+        return []
+    given = arguments_by_name(func, args, kwargs)
+    return [t for t in tensors_among([given[name] for name in names]) if t.layout == torch.strided]
+
+
+@functools.cache
+def _written_names(func: Any) -> list[str]:
+    return [arg.name for arg in func._schema.arguments if arg.alias_info and arg.alias_info.is_write]
+
+
+def tensors_among(value: Any) -> list[Tensor]:
+    """The tensors in an operator's arguments or result. A mode asks for each operator, and pytree is slow."""
+    found, waiting = [], [value]
+    for item in waiting:
+        if isinstance(item, Tensor):
+            found.append(item)
+        elif isinstance(item, _NESTED):
+            waiting += item.values() if isinstance(item, dict) else item
+    return found
 
 
 def running_statistics(func: Any, args: Sequence[Any]) -> list[Any]:

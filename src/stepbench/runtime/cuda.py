@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 
 import torch
 
+from stepbench.base.gc_pause import gc_paused
 from stepbench.compat.cuda import abandon_pool, own_cublas_workspaces
 
 T = TypeVar("T")
@@ -106,11 +107,11 @@ class Cuda:
 
         Returns the replay function, and what `work` returned.
         """
-        gc.collect()  # freeing an old graph in the middle of the capture would break it
+        gc.collect(1 if self._graphs else 2)  # a full collection takes as long as the capture
         if not self._graphs:  # a pool dies with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()
-        with self.own_stream():
+        with gc_paused(), self.own_stream():  # freeing an old graph in the middle would break the capture
             # Other threads, such as a data loader's, may go on using CUDA.
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepbench.axes.optimizer import params_of
+from stepbench.compat.dispatch import storage_id
 from stepbench.fast import failure_reason
 from stepbench.fast.compiler.regions import Outside
 from stepbench.fast.cudagraph import capture
@@ -20,8 +22,9 @@ from stepbench.fast.ops import adam, tables
 from stepbench.fast.ops.gradients import EarlyUpdate
 from stepbench.fast.recording.call_tree import CallTree
 from stepbench.fast.recording.deferral import Deferred
+from stepbench.fast.recording.probe import Probe
 from stepbench.fast.recording.side_effects import NotReplayable, SideEffectProbe
-from stepbench.fast.recording.tape import Tape
+from stepbench.fast.recording.tape import Call, Tape
 from stepbench.fast.techniques.update import FOREIGN_GRADIENT, NO_GRADIENT
 from stepbench.meters.clock import Mark, no_mark
 from stepbench.runtime.state.undo import Snapshot
@@ -45,6 +48,7 @@ class TapeRunner:
         self._graphs = GraphCache(self._release_memory, self._optimizer_state)
         self.tree = CallTree(self._techniques, self._on_change, self._require_room)
         self.calls = self._last_change = self._changes = self._last_tape = self._tapes_without_graph = 0
+        self._probes = weakref.WeakKeyDictionary[Call, dict[Hashable, Probe]]()
         self.captures = 0
         self.keeps_changing = False  # some value changes so often that tapes are not worth recording
 
@@ -173,15 +177,7 @@ class TapeRunner:
 
         Raises NotReplayable if it cannot be done.
         """
-        # Another batch may take other branches within the same tape, so each capture has its own probe.
-        probe, inputs = self.tree.probe(), deferred.inputs
-        probed = deferred.shortened() if deferred.shortened else deferred
-        try:
-            Tape(probed.calls, self._device).run(
-                [i.on(self._device) for i in probed.inputs], (), probe.invoke
-            )
-        finally:
-            probe.undo()
+        probe, inputs = self._probe(deferred), deferred.inputs
         static = capture.StaticInputs(inputs, probe, self._device)
         if not static.match(inputs):
             raise NotReplayable("the step writes into a tensor of the batch that shares memory with another")
@@ -215,6 +211,27 @@ class TapeRunner:
                 return graph
         self.give_up_graphs(reason)
         raise NotReplayable(reason)
+
+    def _probe(self, deferred: Deferred) -> Probe:
+        """Probe the tape for a capture, since another batch may take other branches within the same tape.
+
+        A tape that `unpad` has rewritten has no such branches. So its buckets share a probe of a short batch.
+        """
+        probed = deferred.shortened() if deferred.shortened else deferred
+        trained = [storage_id(given.tensor) for given in probed.inputs if given.tensor.requires_grad]
+        known = self._probes.setdefault(probed.calls[-1], {}) if deferred.shortened else {}
+        if (key := (probed.key[1:], *trained)) in known:
+            return known[key]
+        probe, inputs = self.tree.probe(), [given.on(self._device) for given in probed.inputs]
+        try:
+            Tape(probed.calls, self._device).run(inputs, (), probe.invoke)
+        finally:
+            probe.undo()
+        probe.buffers = {buffer: buffer for buffer in probe.buffers}  # frees their copies
+        known.clear()
+        if not probe.effects.written:  # they may be other tensors the next time
+            known[key] = probe
+        return probe
 
     def give_up_graphs(self, reason: str) -> None:
         """Disable the technique `graph`, and free its memory."""

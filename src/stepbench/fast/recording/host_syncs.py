@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from stepbench.base.errors import UnsupportedError
-from stepbench.compat.dispatch import TorchDispatchMode, schema_of, storage_id, written
+from stepbench.compat.dispatch import TorchDispatchMode, schema_of, storage_id, tensors_among, written
 from stepbench.compat.pytree import tree_leaves, tree_map_only
 from stepbench.compat.tensors import uploads_visible_to_modes
 from stepbench.fast.recording.bincount import minlength_of, static_bincount
@@ -92,10 +92,6 @@ class RecordedSyncs(NamedTuple):
     read_values: list[Any]
     uploads: list[Tensor]
     operators: list[Any]
-
-
-def _tensors(tree: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, Tensor)]
 
 
 class HostSyncMode(TorchDispatchMode):
@@ -183,7 +179,9 @@ class SyncRecorder(HostSyncMode):
             return func(*args)
         result = func(*self._with_uploads(func, args, kwargs), **kwargs)
         repeatable = torch.Tag.nondeterministic_seeded not in func.tags and "empty" not in func.__name__
-        known = repeatable and func.namespace == "aten" and all(map(self.is_known, _tensors((args, kwargs))))
+        known = (
+            repeatable and func.namespace == "aten" and all(map(self.is_known, tensors_among((args, kwargs))))
+        )
         if self._is_read(func, args):
             self.read_values.append(result)
             read = _Call(func, args, result)
@@ -191,7 +189,7 @@ class SyncRecorder(HostSyncMode):
                 self._calls.append(_Call(func, (args, kwargs), result))
             else:
                 self._refuse("reads a value from the GPU")
-        elif known and _tensors(result):
+        elif known and tensors_among(result):
             self._note(_Call(func, (args, kwargs), result))
         elif schema_of(func).is_mutable:
             for tensor in written(func, args, kwargs):
@@ -212,7 +210,7 @@ class SyncRecorder(HostSyncMode):
 
     def _note(self, call: _Call) -> None:
         self._calls.append(call)
-        self._known.update(map(id, _tensors(call.result)))
+        self._known.update(map(id, tensors_among(call.result)))
 
     def is_known(self, tensor: Tensor) -> bool:
         """Whether the tensor follows from the sources and from constants."""
@@ -244,13 +242,13 @@ class SyncRecorder(HostSyncMode):
 
         Dependencies are followed by storage, which covers views and in-place writes.
         """
-        needed = {storage_id(tensor) for read in reads for tensor in _tensors(read.arguments)}
+        needed = {storage_id(tensor) for read in reads for tensor in tensors_among(read.arguments)}
         kept = []
         for call in reversed(self._calls):
-            results = [tensor for tensor in _tensors(call.result) if tensor.layout == torch.strided]
+            results = [tensor for tensor in tensors_among(call.result) if tensor.layout == torch.strided]
             if any(call is read for read in reads) or not needed.isdisjoint(map(storage_id, results)):
                 kept.append(call)
-                needed.update(map(storage_id, _tensors(call.arguments)))
+                needed.update(map(storage_id, tensors_among(call.arguments)))
         return kept, needed
 
     def _guards_for(self, reads: list[_Call]) -> ValueGuards:

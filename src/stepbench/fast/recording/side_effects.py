@@ -2,6 +2,7 @@
 miss.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
@@ -11,7 +12,6 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from stepbench.compat import dispatch
-from stepbench.compat.pytree import tree_leaves
 from stepbench.fast.recording.bincount import IndexBounds
 from stepbench.introspection.source_lines import caller
 
@@ -63,11 +63,10 @@ class SideEffectProbe(dispatch.TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        leaves = tree_leaves((args, kwargs))
-        operands = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+        operands = dispatch.tensors_among((*args, *kwargs.values()))
         if dispatch.talks_to_ranks(func):  # one rank alone may meet a new shape, and warm up
             _refuse("talks to other ranks")
-        if any(isinstance(leaf, torch.Generator) for leaf in leaves):
+        if any(map(isinstance, (*args, *kwargs.values()), itertools.repeat(torch.Generator))):
             _refuse("uses its own torch.Generator")
         is_dynamic = _has_dynamic_shape(func, args, kwargs) and not self._bounds.is_static(func, args)
         if is_dynamic and operands[0].device == self._device:
@@ -78,7 +77,7 @@ class SideEffectProbe(dispatch.TorchDispatchMode):
             self._uses.update(map(_storage, operands))
         result = func(*args, **kwargs)
         self._bounds.note(func, args, kwargs, result)
-        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        results = dispatch.tensors_among(result)
         given = set() if func is aten.lift_fresh.default else set(map(_storage, operands))
         for output in results:
             if (storage := _storage(output)) and storage not in given:
@@ -111,7 +110,7 @@ class SideEffectProbe(dispatch.TorchDispatchMode):
         drawn = torch.Tag.nondeterministic_seeded in func.tags and bool(results)
         on_host = drawn and results[0].device != self._device
         self.rng_calls += drawn and not on_host
-        uses_draw = any(leaf is draw for leaf in tree_leaves(args) for draw in self._uniform)
+        uses_draw = any(given is draw for draw in self._uniform for given in dispatch.tensors_among(args))
         if on_host and func is aten.rand.default:
             self._uniform += results
             self.cpu_rng_calls.append(lambda: func(*args, **kwargs))

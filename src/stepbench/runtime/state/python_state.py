@@ -20,6 +20,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stepbench.base.gc_pause import gc_paused
 from stepbench.compat.autograd_graph import gradient_hooks, post_accumulate_hooks
 from stepbench.compat.dispatch import FakeTensor
 from stepbench.compat.modules import HOOK_TABLES, MEMBER_TABLES
@@ -65,7 +66,8 @@ class PythonState:
 
         `ran` adds the globals that those functions name.
         """
-        walk = _Walk(roots, ran or {})
+        with gc_paused():  # it makes so many containers that collecting would take most of the time
+            walk = _Walk(roots, ran or {})
         self._containers, self.labels = walk.found, walk.tensors
         self.iterators = walk.iterators
         """The names of the iterators that were reached. They cannot be restored."""

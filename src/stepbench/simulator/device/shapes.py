@@ -49,6 +49,7 @@ OWN_KERNELS: dict[Any, Callable[..., Any]] = {
     aten._grouped_mm.default: _grouped_mm,
     # The meta kernel of torch 2.11 takes the dtype for `beta`.
     aten.addmm.dtype: lambda bias, left, right, dtype, **_: aten.mm.dtype(left, right, dtype),
+    aten.addmm.dtype_out: lambda bias, *_, out, **__: out,
     aten._ctc_loss.default: _ctc_loss,
     aten._ctc_loss_backward.default: _ctc_loss_backward,
     aten._ctc_loss_backward.Tensor: _ctc_loss_backward,
