@@ -1,11 +1,13 @@
 """The graph rewrites through real Inductor, which the other tests replace by `aot_eager`."""
 
 import contextlib
+import uuid
 
 import pytest
 import torch
 from simulated_flash import flash_on_cpu
 from torch import nn
+from torch._dynamo.utils import counters
 from torch.nn import functional
 from training import Pair, adamw, build, detail, ragged
 
@@ -101,3 +103,18 @@ def test_packed_blocks_are_compiled_once_for_all_lengths(calls, flash):
         )
     assert {"unpad", "compile", "merge"} == pair.used and len(calls) == 1
     assert ("FlashAttention" in detail(pair.ours, "unpad")) == flash
+
+
+def test_a_second_step_takes_its_rewritten_graph_from_the_disk_unless_our_source_differs(monkeypatch):
+    def hits_while_training():
+        before = counters["aot_autograd"]["autograd_cache_hit"]
+        torch.manual_seed(0)
+        pair = Pair(Attention(), loss_fn=chosen)
+        assert pair.train([{"x": torch.randn(2, 8, 16), "used": (0,)}]).used == {"compile", "merge"}
+        return counters["aot_autograd"]["autograd_cache_hit"] - before
+
+    monkeypatch.setattr(backend, "_source_hash", lambda: source)
+    source = uuid.uuid4().hex
+    assert [hits_while_training(), hits_while_training()] == [0, 1]
+    source = uuid.uuid4().hex
+    assert hits_while_training() == 0

@@ -103,10 +103,23 @@ def test_checkpointing_recomputes_the_same_dropout(autocast, tolerance):
     assert (moves[1] - moves[0]).norm() < tolerance * moves[0].norm()
 
 
+def test_a_dead_autograd_graph_in_an_old_reference_cycle_does_not_break_a_capture():
+    model = build("llama", GPU)
+    step = stepbench.compile_step(model, adamw(model), without=["compile", "unpad"])
+    step(text(0, GPU))
+    expected = used(step)
+    cycle = [model(**text(0, GPU)).loss]
+    cycle.append(cycle)
+    gc.collect()  # moves it to the oldest generation
+    del cycle
+    step(text(1, GPU, length=5))
+    assert "graph" in expected and used(step) == expected, step.explain()
+
+
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_graphs_share_their_memory(accumulate):
     model = build("llama", GPU, hidden_size=512, intermediate_size=2048)
-    step = stepbench.compile_step(model, adamw(model), accumulate=accumulate, without=["compile"])
+    step = stepbench.compile_step(model, adamw(model), accumulate=accumulate, without=["compile", "unpad"])
 
     def reserved_after(lengths):
         for length in lengths:
@@ -159,7 +172,8 @@ def test_step_and_cudagraph_rows_match_eager_and_count_their_memory(run):
     eager, captured, whole = results.rows
     assert verdicts(results) == ["match"] * 3, [(row.reason, row.log) for row in results.rows]
     assert captured.observed["techniques"] == ["graph", "masks"] and captured.compilation.graphs == 0
-    assert whole.observed["techniques"] == list(TECHNIQUES), whole.observed["left_out"]
+    assert whole.observed["techniques"] == [name for name in TECHNIQUES if name != "unpad"]
+    assert "no padding" in whole.observed["left_out"]["unpad"]
     assert whole.observed["attention_kernel"] == "stepbench" != eager.observed["attention_kernel"]
     assert captured.memory.peak_bytes == pytest.approx(eager.memory.peak_bytes, rel=0.25)
     held = [row.memory.by_kind["activations"] for row in results.rows]

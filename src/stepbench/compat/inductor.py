@@ -4,7 +4,7 @@ import contextlib
 import functools
 import itertools
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 from unittest import mock
 
@@ -183,6 +183,16 @@ def compile_graph(module: fx.GraphModule, examples: list[Any]) -> Callable[..., 
     from torch._inductor.compile_fx import compile_fx
 
     return compile_fx(module, examples)  # type: ignore[return-value]
+
+
+def cacheable(functions: Iterable[Any], version: str) -> contextlib.AbstractContextManager[None]:
+    """Let AOTAutograd keep graphs that call these functions on disk, as it does those with torch's own.
+
+    `version` must change with anything that the functions' traces depend on, apart from their arguments.
+    """
+    marked = {f"{function.__module__}.{function.__name__}": version for function in functions}
+    earlier = torch._inductor.config.unsafe_marked_cacheable_functions
+    return torch._inductor.config.patch(unsafe_marked_cacheable_functions=earlier | marked)  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -21,6 +21,11 @@ factory_functions = _device_constructors  # returns torch.zeros, torch.arange an
 set_grad_enabled = _C._set_grad_enabled  # what a function mode sees of `torch.no_grad()`
 
 
+def count_storage_references(tensor: torch.Tensor) -> int:
+    """A count that grows with each tensor that shares this one's storage."""
+    return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
 def version(tensor: torch.Tensor) -> int:
     """Autograd's count of the in-place writes to the tensor and its views."""
     return tensor._version

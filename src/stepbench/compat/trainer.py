@@ -11,6 +11,7 @@ GETTING_THE_BATCH = (
     "_prepare_input",
     "compute_loss",
 )
+CLIPPING = "_clip_grad_norm"
 _LAST_LOGGED = "_globalstep_last_logged"
 
 

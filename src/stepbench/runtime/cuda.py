@@ -107,7 +107,7 @@ class Cuda:
 
         Returns the replay function, and what `work` returned.
         """
-        gc.collect(1 if self._graphs else 2)  # a full collection takes as long as the capture
+        gc.collect(1)  # what a warm-up has just left
         if not self._graphs:  # a pool dies with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()

@@ -15,30 +15,34 @@ from stepbench.runtime.state.containers import ABSENT
 from stepbench.runtime.user_code import package_of
 
 
-@contextlib.contextmanager
-def replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    """Set an attribute of an object or a Python module for the context, bypassing its `__setattr__`."""
-    attributes = vars(owner)
-    before = attributes.get(name, ABSENT)
-    attributes[name] = value
-    try:
-        yield
-    finally:
-        if before is ABSENT:
-            del attributes[name]
+class replaced:
+    """Set an attribute of an object or a Python module for the context, bypassing its `__setattr__`.
+
+    Every step enters dozens of these, and a generator would take longer than this class.
+    """
+
+    def __init__(self, owner: Any, name: str, value: object) -> None:
+        self._owner, self._name, self._value = owner, name, value
+
+    def __enter__(self) -> None:
+        self._before = vars(self._owner).get(self._name, ABSENT)
+        self._set(self._value)
+
+    def __exit__(self, *_: object) -> None:
+        self._set(self._before)
+
+    def _set(self, value: object) -> None:
+        if value is ABSENT:
+            del vars(self._owner)[self._name]
         else:
-            attributes[name] = before
+            vars(self._owner)[self._name] = value
 
 
-@contextlib.contextmanager
-def replaced_in_class(cls: type, name: str, value: object) -> Iterator[None]:
+class replaced_in_class(replaced):
     """Set an attribute of a class for the context."""
-    before = vars(cls).get(name, ABSENT)
-    setattr(cls, name, value)
-    try:
-        yield
-    finally:
-        delattr(cls, name) if before is ABSENT else setattr(cls, name, before)
+
+    def _set(self, value: object) -> None:
+        delattr(self._owner, self._name) if value is ABSENT else setattr(self._owner, self._name, value)
 
 
 def around_autograd_functions(call: Callable[..., Any]) -> contextlib.AbstractContextManager[None]:

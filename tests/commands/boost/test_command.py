@@ -23,7 +23,8 @@ def python(*arguments, cwd, **variables):
 
 def torchrun(ranks, *arguments, cwd):
     launch = ["-m", "torch.distributed.run", "--standalone", "--local-addr", "127.0.0.1"]
-    return python(*launch, "--nproc-per-node", ranks, *arguments, cwd=cwd, PYTHONPATH=str(ROOT / "tests"))
+    path = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    return python(*launch, "--nproc-per-node", ranks, *arguments, cwd=cwd, PYTHONPATH=path)
 
 
 @pytest.mark.slow

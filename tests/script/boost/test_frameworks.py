@@ -116,6 +116,28 @@ def test_trainer_sets_train_mode_and_counts_flops_anew_only_after_a_change(tmp_p
     assert sum(walks) == plain_walks - 3
 
 
+def test_trainer_walks_through_the_parameters_in_no_boosted_update(gpu, tmp_path, monkeypatch):
+    walks, real = [], nn.Module.named_parameters
+
+    class Noting(transformers.TrainerCallback):
+        def on_step_begin(self, *_, **__):
+            walks.append(0)
+
+    @functools.wraps(real)
+    def noting(*args, **kwargs):
+        walks[-1:] = [count + 1 for count in walks[-1:]]
+        return real(*args, **kwargs)
+
+    def train():
+        walks.clear()
+        trainer = functools.partial(transformers.Trainer, callbacks=[Noting()])
+        return trained(build("llama", gpu), tmp_path, gpu, trainer, max_steps=9)
+
+    monkeypatch.setattr(nn.Module, "named_parameters", noting)
+    same(train, [*QUICK, "compile"])
+    assert walks[1] >= 3 and min(walks[4:]) == 0
+
+
 def test_trainer_clips_and_clears_a_gradient_that_a_new_parameter_gets(gpu, tmp_path):
     class Growing(transformers.Trainer):
         def training_step(self, model, *args):

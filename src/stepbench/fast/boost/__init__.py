@@ -8,6 +8,7 @@ A step runs in one of two forms, which `engine.py` chooses between:
     by blocks      The script runs on real tensors, with the model's blocks compiled (`blocks.py`). This is
                    for a script that needs a value before its `backward`, and for FSDP.
 
-`check.py` compares either form with eager code before training relies on it. `update.py` runs Adam,
-and `graph_memory.py` leaves the script the memory that it needs.
+`check.py` compares either form with eager code before training relies on it. `grad_buffer.py` hands a
+graph's gradients to the script and clips them, and `update.py` runs Adam. `graph_memory.py` leaves the script
+the memory that it needs.
 """

@@ -57,7 +57,8 @@ class ScriptEngine(Engine):
         self._deferral: ScriptDeferral | None = None
         self._in_call: contextlib.ExitStack | None = None
         self._postponed: Callable[[], postponed.Postponement | None] = lambda: None
-        self.host_copies, self.memory = HostCopies(self._device), GraphMemory(self._config, self._tapes)
+        self.host_copies, self.grad_buffer = HostCopies(self._device), self._whole.grad_buffer
+        self.memory = GraphMemory(self._config, self._tapes, self.grad_buffer)
         self.has_replayed = False  # in the latest pass
         self._waiting_ddp: list[Any] = []  # wrappers that have yet to learn which parameters the loss uses
         self._is_real = False  # a forward pass since the latest backward pass has run on real tensors

@@ -4,6 +4,7 @@ Graphs keep their activations' memory in a pool of their own, where an eager scr
 backward pass. So an optimizer or an evaluation that fitted before may no longer fit.
 """
 
+from stepbench.fast.boost.grad_buffer import GradBuffer
 from stepbench.fast.config import StepConfig
 from stepbench.fast.cudagraph.tape_runner import TapeRunner
 
@@ -14,8 +15,8 @@ _NO_ROOM = "with its memory pool, too little memory would be left for the gradie
 class GraphMemory:
     """Looks at the free memory after each capture, and drops the graphs when something else may need it."""
 
-    def __init__(self, config: StepConfig, runner: TapeRunner) -> None:
-        self._config, self._runner = config, runner
+    def __init__(self, config: StepConfig, runner: TapeRunner, grad_buffer: GradBuffer) -> None:
+        self._config, self._runner, self._grad_buffer = config, runner, grad_buffer
         self._free_bytes: int | None = None
         self._captures, self._is_tight = 0, False
 
@@ -28,7 +29,8 @@ class GraphMemory:
                 self._runner.give_up_graphs(_NO_ROOM)
 
     def make_room(self) -> None:
-        """Drop the graphs if they hold much, before work that runs outside them."""
+        """Before work outside the graphs, free the gradients' buffer, and the graphs if they hold much."""
+        self._grad_buffer.release()
         if self._is_tight:
             self._is_tight = False
             self._runner.drop_graphs()

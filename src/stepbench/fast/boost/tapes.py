@@ -21,6 +21,7 @@ from stepbench.fast.boost.check import (
     gradients_without_hooks,
     reason_to_disable,
 )
+from stepbench.fast.boost.grad_buffer import GradBuffer
 from stepbench.fast.cudagraph.tape_runner import TapeRunner
 from stepbench.fast.forward_backward import ForwardBackward, Outcome
 from stepbench.fast.ops.gradients import GradsByParam
@@ -41,6 +42,10 @@ _STILL_NEEDED = "the script holds a result that this backward pass does not reac
 
 class Refusal(Exception):
     """The tape cannot run as a whole. Nothing has changed, so it can still run as it is written."""
+
+
+class StillNeeded(Refusal):
+    """A refusal that holds for every batch, so it is remembered."""
 
 
 class BackwardFailed(BaseException):
@@ -71,6 +76,7 @@ class Tapes:
         self._runner, self._planner, self._checks, self._on_check = runner, planner, checks, on_check
         # For each path through a tape, None if it has passed the check, or else why it is refused.
         self._refusals = weakref.WeakKeyDictionary[Versions, dict[Hashable, str | None]]()
+        self.grad_buffer = GradBuffer()
         self.has_hooks = False  # the parameters' gradients are watched, by DDP or by the script
 
     def run(self, step: Step) -> Outcome:
@@ -82,7 +88,7 @@ class Tapes:
             try:
                 planned = self._checked(step, planned)
             except Refusal as error:
-                known.update({path: str(error)} if str(error) == _STILL_NEEDED else {})
+                known.update({path: str(error)} if isinstance(error, StillNeeded) else {})
                 raise
             known[path := self._path(step, planned[1])] = None
         if refusal := known[path]:
@@ -92,7 +98,10 @@ class Tapes:
             outcome = self._runner.run(planned[0], step.loss, no_mark)
         try:
             with torch.no_grad():
-                add_to_grads(outcome.gradients, borrowed=outcome.replayed)
+                if outcome.replayed:
+                    self.grad_buffer.add(outcome.gradients)
+                else:
+                    add_to_grads(outcome.gradients, borrowed=False)
         except Exception as error:
             raise BackwardFailed from error
         outcome.gradients = {}
@@ -166,7 +175,7 @@ class Tapes:
         )
         others = (value for slot, value in values.items() if slot != step.loss)
         if any(freed.isdisjoint(autograd_graph.upstream([value.grad_fn])) for value in others):
-            raise Refusal(_STILL_NEEDED)
+            raise StillNeeded(_STILL_NEEDED)
         return autograd_graph.dtypes([values[step.loss]])
 
     def _trial(

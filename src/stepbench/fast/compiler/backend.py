@@ -8,8 +8,11 @@ A graph with several outputs also gets the masks of unused_outputs.py.
 """
 
 import functools
+import hashlib
+import inspect
 import operator
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +24,13 @@ from stepbench.compat import inductor
 from stepbench.compat.tensors import version
 from stepbench.fast.compiler import copies, unused_outputs
 from stepbench.fast.compiler.deferred_wgrad import DeferredWgrad, add_dummy_input, make_dummy_inputs
-from stepbench.fast.compiler.match_attention import replace_attention
+from stepbench.fast.compiler.match_attention import replace_attention, sdpa_flags
 from stepbench.fast.compiler.match_linear import Layer, example, groups_in, may_use_strides
 from stepbench.fast.compiler.norm_grads import defer_norm_grads
 from stepbench.fast.failure_reason import reason_for
 from stepbench.fast.ops import split_k_linear
 from stepbench.fast.ops.gradients import Gradients
+from stepbench.runtime.user_code import package_of
 
 
 class Rewrites(NamedTuple):
@@ -119,7 +123,9 @@ class Backend:
         device = example(groups[0][0].node).device if groups else None
         extra = inductor.fake_inputs([(shape, w.dtype) for w in wgrads for shape in w.shapes], device)
         rewritten = fx.GraphModule(module, graph) if changed or wgrads or masks else module
-        compiled = inductor.compile_graph(rewritten, [*examples, *extra])
+        ours = filter(_is_our_plain_function, (node.target for node in rewritten.graph.nodes))
+        with inductor.cacheable(ours, f"{_source_hash()} {sdpa_flags()}"):
+            compiled = inductor.compile_graph(rewritten, [*examples, *extra])
         if masks:
             compiled = functools.partial(masks.run, compiled)
 
@@ -129,6 +135,19 @@ class Backend:
             return compiled(*args, *make_dummy_inputs(self._gradients(), wgrads, evaluate, args))
 
         return run, Effects(merged, attended, unsupported_reason)
+
+
+def _is_our_plain_function(target: Any) -> bool:
+    """Whether it is a function of stepbench whose trace depends only on its arguments and on our source."""
+    is_plain = inspect.isfunction(target) and not target.__closure__
+    return is_plain and package_of(target.__module__) == "stepbench"
+
+
+@functools.cache
+def _source_hash() -> str:
+    """A hash of all of stepbench's source, so that no other release's compiled code is taken from a cache."""
+    files = sorted(Path(__file__).parents[2].rglob("*.py"))
+    return hashlib.sha256(b"".join(map(Path.read_bytes, files))).hexdigest()
 
 
 def _let_views_copy(graph: fx.Graph) -> None:

@@ -1,6 +1,5 @@
 """The cache of a step's CUDA graphs."""
 
-import gc
 from collections.abc import Callable, Hashable, Sequence
 
 from stepbench.fast.cudagraph.capture import CapturedGraph
@@ -68,8 +67,6 @@ class GraphCache:
         self._state = self._optimizer_state()
 
     def clear(self) -> None:
-        if had_graphs := bool(self._last_used):
+        if self._last_used:
             self._release_memory()
         self._by_key, self._last_used, self._reused, self._state = {}, {}, set(), None
-        if had_graphs:
-            gc.collect()  # so that none lives on in a reference cycle

@@ -258,13 +258,23 @@ class SyncRecorder(HostSyncMode):
         def slot(tensor: Tensor) -> object:
             return _Slot(id(tensor)) if id(tensor) in self._known else tensor
 
-        calls = [_Call(call.func, *tree_map_only(Tensor, slot, call[1:])) for call in reversed(kept)]
+        calls = [_Call(call.func, *tree_map_only(Tensor, slot, call[1:])) for call in _used(kept, reads)]
         sources = {
             _Slot(id(tensor)): position
             for position, tensor in enumerate(self._sources)
             if tensor.layout == torch.strided and storage_id(tensor) in needed
         }
         return ValueGuards(calls, sources)
+
+
+def _used(last_first: list[_Call], reads: list[_Call]) -> list[_Call]:
+    """The calls in their order, without the views that nothing reads."""
+    calls, read = [], {id(tensor) for call in reads for tensor in tensors_among(call.arguments)}
+    for call in last_first:
+        if not (call.func.is_view and read.isdisjoint(map(id, tensors_among(call.result)))):
+            calls.append(call)
+            read.update(map(id, tensors_among(call.arguments)))
+    return calls[::-1]
 
 
 class SyncPlayer(HostSyncMode):

@@ -104,8 +104,8 @@ def _window_of(masks: Sequence[Tensor], batches: Sequence[RaggedBatch], extend: 
     The first batch has the longest sequence that the bucket can hold. Raises if a mask shows padding.
     """
     device = masks[0].device
-    reals = [batch.real[0].to(device) for batch in batches]
-    ids = [batch.starts[0].cumsum(0).to(device) for batch in batches]
+    reals = [torch.from_numpy(batch.real[0]).to(device) for batch in batches]
+    ids = [torch.from_numpy(batch.starts[0].cumsum()).to(device) for batch in batches]
     longest = int((ids[0] == 1).sum())
     reach = int(masks[0][longest - 1, :longest].sum()) - 1, int(masks[0][0, :longest].sum()) - 1
     window = (reach[0] if reach[0] < longest - 1 else None, reach[1] if reach[1] < longest - 1 else None)

@@ -6,9 +6,9 @@ import itertools
 import weakref
 from collections.abc import Callable, Hashable
 
+import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from stepbench.base.errors import StepbenchError, UnsupportedError, summary
 from stepbench.fast.ops.attention import tile_table
@@ -139,9 +139,10 @@ class Planner:
             if (analysis := self._analysis(way, findings, deferred, batch, bucket)) is None:
                 return None
             extended = batch.extended(bucket.length)
-            skipped = functional.pad(~kept, (0, bucket.length - batch.length), value=True)
+            skipped = np.ones((batch.rows, bucket.length), bool)
+            skipped[:, : batch.length] = ~kept
             is_exact = analysis.may_keep_padding or (analysis.may_skip_padding and kept is batch.real)
-            if is_exact and not analysis.depends_on(skipped, extended, self._device):
+            if is_exact and not analysis.depends_on(torch.from_numpy(skipped), extended, self._device):
                 break
         else:
             raise UnsupportedError("the loss or an extra output would depend on added padding")
@@ -159,9 +160,10 @@ class Planner:
             how = f"the padding is computed too, since {findings.refusals[_Way.PACKED]}"
         elif keeps_padding:
             how = "the padding is computed too, since the loss depends on it"
-        given = f"{int(batch.real.sum())} tokens, of {batch.real.numel()} in the batch"
+        given = f"{int(batch.real.sum())} tokens, of {batch.real.size} in the batch"
         self._techniques.details["unpad"] = f"{bucket.tokens} positions for {given}; {how}"
-        index = skipped.flatten().argsort(stable=True)[: bucket.tokens]  # skipped positions fill the bucket
+        # Skipped positions fill the bucket.
+        index = torch.from_numpy(skipped.argsort(axis=None, kind="stable")[: bucket.tokens])
         offsets = offsets_for(lengths, bucket)
         sequences = torch.tensor(offsets, dtype=torch.int32, device="cpu"), tile_table(offsets)
         rewritten = _rewritten(deferred, extended, packing, bucket, index, *sequences)

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -12,6 +14,8 @@ from stepbench.fast.recording.tape import Input
 MASK, POSITIONS = "attention_mask", "position_ids"
 SHORTEST = 4  # of the samples
 _IGNORED_LABEL = -100
+
+Positions = npt.NDArray[np.bool_]  # [rows, length]
 
 
 def per_token_tensors(batch: Any) -> dict[str, Tensor]:
@@ -34,7 +38,10 @@ def per_token_tensors(batch: Any) -> dict[str, Tensor]:
 
 
 class RaggedBatch:
-    """The inputs of a tape, of which some have a value for each token."""
+    """The inputs of a tape, of which some have a value for each token.
+
+    Positions are worked out in NumPy. That runs in every step, and torch takes several times as long for it.
+    """
 
     def __init__(self, inputs: Sequence[Input], keys: dict[int, str], fills: dict[str, float]) -> None:
         """`keys` has the batch's key for each such input, by its position. It must not be empty.
@@ -56,42 +63,48 @@ class RaggedBatch:
         return cls(inputs, keys, {}) if keys else None
 
     @functools.cached_property
-    def real(self) -> Tensor:
-        """Which positions are not padding, as bool [rows, length] on the CPU."""
+    def real(self) -> Positions:
+        """Which positions are not padding."""
         if self.has_mask:
-            return self._by_key[MASK].cpu() != 0
-        return torch.ones(self.rows, self.length, dtype=torch.bool, device="cpu")
+            return self._by_key[MASK].cpu().bool().numpy().copy()
+        return np.ones((self.rows, self.length), bool)
 
     @functools.cached_property
-    def starts(self) -> Tensor:
+    def starts(self) -> Positions:
         """Which of the real positions start a sequence, or follow padding within one."""
-        starts = self.real.clone()
-        starts[:, 1:] &= self._by_key[POSITIONS].cpu().diff() != 1 if self.is_packed else ~self.real[:, :-1]
+        starts = self.real.copy()
+        if self.is_packed:
+            starts[:, 1:] &= (self._by_key[POSITIONS].cpu().diff() != 1).numpy()
+        else:
+            starts[:, 1:] &= ~self.real[:, :-1]
         return starts
 
     def is_dense(self) -> bool:
         """Whether each row is one whole sequence."""
+        if not (self.has_mask or self.is_packed):
+            return True
         return bool(self.real.all() and not self.starts[:, 1:].any())
 
     def sequence_lengths(self) -> list[int]:
         """The length of each sequence. Empty if padding lies within one, which offsets cannot describe."""
-        if not self.is_packed and bool((self.starts.sum(1) > 1).any()):
+        if not self.is_packed and (self.starts.sum(1) > 1).any():
             return []
-        return self.starts[self.real].nonzero()[:, 0].diff(append=self.real.sum()[None]).tolist()
+        starts = self.starts[self.real]
+        return [*np.diff(np.flatnonzero(starts), append=len(starts)).tolist()]
 
-    def kept_choices(self) -> Iterator[Tensor]:
+    def kept_choices(self) -> Iterator[Positions]:
         """Sets of positions to compute, from the smallest to the largest.
 
         After the real ones comes the last position of left padding too, since a causal model predicts the
         first label from it. The largest has all positions, and so only gives the batch a bucket's shapes.
         """
         yield (real := self.real)
-        wider = real.clone()
+        wider = real.copy()
         wider[:, :-1] |= real[:, 1:]
-        if not torch.equal(wider, real):
+        if not np.array_equal(wider, real):
             yield wider
         if not wider.all():
-            yield torch.ones_like(real)
+            yield np.ones_like(real)
 
     def fill_choices(self, pad_id: int) -> list[dict[str, float]]:
         """Values to extend the tensors with, for an analysis to try in turn.
@@ -101,8 +114,9 @@ class RaggedBatch:
         """
         usual = {key: pad_id if key == "input_ids" else 0.0 for key in self._by_key}
         labels = {key: _IGNORED_LABEL for key, tensor in self._by_key.items() if _is_labels(key, tensor)}
+        is_padding = torch.from_numpy(~self.real)
         padding = {
-            key: t.cpu()[~self.real] for key, t in self._by_key.items() if t.ndim == 2 and key != POSITIONS
+            key: t.cpu()[is_padding] for key, t in self._by_key.items() if t.ndim == 2 and key != POSITIONS
         }
         own = usual | {key: values[-1].item() for key, values in padding.items() if len(values)}
         return [own | labels] if own == own | labels else [own | labels, own]
@@ -119,7 +133,7 @@ class RaggedBatch:
 
     def sample(self, length: int) -> "RaggedBatch":
         """A batch for trial runs, without padding and with a label everywhere."""
-        real = self.real
+        real = torch.from_numpy(self.real)
         row = int(real.sum(1).argmax())
         columns = real[row].nonzero()[:, 0] if real.any() else torch.zeros(1, dtype=torch.long, device="cpu")
         columns = columns[torch.arange(-length, 0, device="cpu") % len(columns)]  # a prompt has no loss

@@ -82,6 +82,8 @@ class Trials(abc.ABC):
     ) -> None:
         """`length` is the bucket's."""
         self._deferred, self._blocks, self._length, self._device = deferred, set(blocks), length, device
+        owners = dict.fromkeys(call.guard.owner for call in deferred.calls if call.guard)
+        self._states = [owner.snapshot({}) for owner in owners]  # each run restores them
         self._noise: dict[tuple[int, ...], Tensor] = {}
         self._shapes = {-1 - at: inp.tensor.shape for at, inp in enumerate(deferred.inputs)}
         self._shapes |= {out.slot: out.layout[0] for call in deferred.calls for out in call.outputs}
@@ -244,9 +246,8 @@ class Trials(abc.ABC):
 
     @contextlib.contextmanager
     def _context(self, written: list[Tensor], as_eager: bool) -> Iterator[None]:
-        owners = dict.fromkeys(call.guard.owner for call in self._deferred.calls if call.guard)
         with contextlib.ExitStack() as stack:
-            for state in (None, *(owner.snapshot({}) for owner in owners)):
+            for state in (None, *self._states):
                 stack.callback(Snapshot([] if state else written, self._device, state).restore)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(same_under_capture(drop_masks=as_eager))

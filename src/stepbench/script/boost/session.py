@@ -1,4 +1,4 @@
-"""The hooks of a boosted script: on module calls, backward passes and optimizer steps.
+"""The hooks of a boosted script: on module calls, backward passes, clipping and optimizer steps.
 
 As in `watch`, each only calls the original while Dynamo traces it.
 """
@@ -26,6 +26,7 @@ from stepbench.script.boost.training import Say, Training, layers_of
 from stepbench.script.imports import after_import
 
 _WAIT_PER_LOSS = 10
+_USUAL_CLIPPING = {"norm_type": 2.0, "error_if_nonfinite": False, "foreach": None}
 _UNDER_A_MODE = "the script calls its model under a mode, a function transform, or anomaly detection"
 
 
@@ -48,6 +49,7 @@ class Session:
         dynamo_hooks.never_compile(is_dynamo_compiling, nor_its_callees=True)
         self._patch(nn.Module, "__call__", self._hook_modules)
         self._patch(*patch_points.RUN_BACKWARD, self._hook_backward)
+        self._patch(nn.utils, "clip_grad_norm_", self._hook_clipping)
         self._patches.enter_context(register_optimizer_step_pre_hook(self._hooks[0]))
         self._patches.enter_context(register_optimizer_step_post_hook(self._hooks[1]))
         after_import("transformers.trainer", self._adapt_trainer)
@@ -152,6 +154,22 @@ class Session:
                 yield
         finally:
             self._is_inside = not is_outermost
+
+    def _hook_clipping(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def clip(parameters: Any, max_norm: Any, *args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or threading.get_ident() != self._thread or self._is_inside:
+                return original(parameters, max_norm, *args, **kwargs)
+            engine = self.trainings[-1].engine
+            options = dict(zip(_USUAL_CLIPPING, args, strict=False)) | kwargs
+            is_usual = len(args) <= len(_USUAL_CLIPPING) and _USUAL_CLIPPING | options == _USUAL_CLIPPING
+            if engine and is_usual and not engine.is_recording and not isinstance(parameters, Tensor):
+                parameters = list(parameters) or parameters  # torch warns of an empty generator
+                with torch.no_grad():
+                    if (norm := engine.grad_buffer.clip(parameters, float(max_norm))) is not None:
+                        return norm
+            return original(parameters, max_norm, *args, **kwargs)
+
+        return clip
 
     def _before_step(self, optimizer: Optimizer, args: Any, kwargs: Any) -> tuple[Any, Any] | None:
         training = self.trainings[-1]

@@ -24,7 +24,7 @@ from torch import Tensor, nn
 
 from stepbench.compat.function_mode import DisableTorchFunctionSubclass
 from stepbench.compat.modules import MEMBER_TABLES
-from stepbench.compat.trainer import GETTING_THE_BATCH, filters_losses, steps_since_log
+from stepbench.compat.trainer import CLIPPING, GETTING_THE_BATCH, filters_losses, steps_since_log
 from stepbench.runtime.patching import replaced
 from stepbench.runtime.state import containers
 from stepbench.runtime.user_code import is_library
@@ -43,14 +43,14 @@ class TrainerAdapter:
         self._current = current
         trainer_class = getattr(sys.modules["transformers.trainer"], "Trainer", None)
         patch(nn.Module, "zero_grad", functools.partial(self._around, self._zero_grad))
-        methods = (
-            self._get_batch_samples,
-            self._training_step,
-            self._floating_point_ops,
-            self._clip_grad_norm,
-        )
-        for method in methods:
-            if hasattr(trainer_class, name := method.__name__[1:]):
+        methods = {
+            "get_batch_samples": self._get_batch_samples,
+            "training_step": self._training_step,
+            "floating_point_ops": self._floating_point_ops,
+            CLIPPING: self._clip_grad_norm,
+        }
+        for name, method in methods.items():
+            if hasattr(trainer_class, name):
                 patch(trainer_class, name, functools.partial(self._around, method))
 
     def _around(self, method: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
