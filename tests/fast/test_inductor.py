@@ -105,11 +105,16 @@ def test_packed_blocks_are_compiled_once_for_all_lengths(calls, flash):
     assert ("FlashAttention" in detail(pair.ours, "unpad")) == flash
 
 
+class First(Attention):
+    def forward(self, x):
+        return super().forward(x)[:1]
+
+
 def test_a_second_step_takes_its_rewritten_graph_from_the_disk_unless_our_source_differs(monkeypatch):
-    def hits_while_training():
+    def hits_while_training(make=First):
         before = counters["aot_autograd"]["autograd_cache_hit"]
         torch.manual_seed(0)
-        pair = Pair(Attention(), loss_fn=chosen)
+        pair = Pair(make(), loss_fn=chosen)
         assert pair.train([{"x": torch.randn(2, 8, 16), "used": (0,)}]).used == {"compile", "merge"}
         return counters["aot_autograd"]["autograd_cache_hit"] - before
 
@@ -118,3 +123,5 @@ def test_a_second_step_takes_its_rewritten_graph_from_the_disk_unless_our_source
     assert [hits_while_training(), hits_while_training()] == [0, 1]
     source = uuid.uuid4().hex
     assert hits_while_training() == 0
+    # With several outputs, tracing also tells `UnusedOutputs` where its masks are.
+    assert [hits_while_training(Attention), hits_while_training(Attention)] == [0, 0]
