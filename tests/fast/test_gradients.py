@@ -1,6 +1,7 @@
 """`.grad` behaves as in a plain loop, and an update is the mean over all of its labels."""
 
 import copy
+import ctypes
 
 import accelerate
 import pytest
@@ -171,3 +172,38 @@ def test_an_update_that_accelerate_would_skip_is_refused():
     finally:
         accelerate.state.AcceleratorState._reset_state(True)
         accelerate.state.GradientState._reset_state()
+
+
+@pytest.mark.parametrize("between", ["keep", "clip", "zero"])
+def test_foreach_operators_that_ignore_copy_on_write_change_nothing(gpu, monkeypatch, between):
+    """CUDA's do. On the simulated GPU, stand-ins write through the shared memory as they do."""
+
+    def through_shared_memory(real):
+        def write(targets, *args, **kwargs):
+            sizes = [(ctypes.c_float * t.numel(), torch._C._data_address(t), t) for t in targets]
+            aliases = [
+                torch.frombuffer(kind.from_address(at), dtype=t.dtype).view_as(t) for kind, at, t in sizes
+            ]
+            real(aliases, *args, **kwargs)
+            torch.autograd.graph.increment_version(targets)
+
+        return write
+
+    for name in ("_foreach_add_", "_foreach_mul_", "_foreach_zero_") if gpu.type == "cpu" else ():
+        monkeypatch.setattr(torch, name, through_shared_memory(getattr(torch, name)))
+    ours, plain = models = mlp(gpu), mlp(gpu)
+    start, optimizers = flat(ours), [torch.optim.SGD(one.parameters(), 1.0, foreach=True) for one in models]
+    step = stepbench.compile_step(ours, optimizers[0], loss_fn=squares, accumulate=3, without=QUICK)
+    for seed in range(3):
+        step(batch := points(seed, gpu))
+        (squares(plain, batch) / 3).backward()
+        if seed == 0:
+            kept = [(p.grad, p.grad.clone()) for p in ours.parameters() if between == "keep"]
+            for model, optimizer in zip(models, optimizers, strict=True):
+                if between == "clip":
+                    torch.nn.utils.clip_grad_norm_(model.parameters(), 0.01, foreach=True)
+                elif between == "zero":
+                    optimizer.zero_grad(set_to_none=False)
+    optimizers[1].step()
+    assert_same_move(ours, plain, start)
+    assert all(torch.equal(*pair) for pair in kept)

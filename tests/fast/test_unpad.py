@@ -568,9 +568,10 @@ def test_a_stream_of_lengths_takes_few_graphs_and_probes_and_one_compilation(gpu
     monkeypatch.setattr(Recording, "add", lambda *args: probes.append(add(*args)))
     rng = random.Random(0)
     lengths = [[min(int(rng.lognormvariate(3, 0.7)) + 2, 90) for _ in range(3)] for _ in range(40)]
-    model = model_of("mistral", sliding_window=20, num_key_value_heads=1, initializer_range=0.1)
+    model = model_of("mistral", sliding_window=20, num_key_value_heads=1, initializer_range=0.1).to(gpu)
     step, done = train(model, stream(lengths), without=["head", "update", "direct"], max_grad_norm=1.0)
     assert len({max(row) for row in lengths}) > 20 and everywhere("positions for", done)
+    assert step.techniques["graph"]["used"], step.explain()
     assert int(detail(step, "graph").split()[0]) <= 6 and len(probes) <= 8
     assert detail(step, "compile") == "2 blocks, 1 compiled graph"
 

@@ -1,11 +1,13 @@
 """`--compile fx`, `--memory-budget` and `stepbench graph`, through real workers."""
 
 import pytest
+import torch
 from helpers import ROOT, make_request, rendered, user, verdicts
 
 import stepbench
 from stepbench.commands.graph.study import GraphStudy
 from stepbench.study.progress import Listener
+from stepbench.worker.steps.fx_step import FxStep
 
 SHAPE = {"batch": 2, "seq": 64}
 
@@ -91,3 +93,12 @@ def test_on_a_gpu_rows_are_replayed_within_their_predicted_peak(run, launcher, m
         assert row.memory.peak_bytes <= (row.graph.budget_bytes or row.memory.peak_bytes)
     results = run(model, compile="off,fx", **options)
     assert verdicts(results) == ["match"] * 3, [(row.reason, row.check.reason) for row in results.rows]
+
+
+def test_the_check_s_flags_for_the_backward_pass_do_not_count_as_the_step_s_own():
+    """On a GPU the check changes cuBLAS's flags. A convolution on the CPU reads oneDNN's."""
+    model, batch = torch.nn.Conv1d(2, 2, 1), torch.randn(1, 2, 3)
+    step = FxStep(model, model, batch, lambda m, x: m(x).sum(), torch.device("cpu"), "forward+backward")
+    step.around_backward = lambda: torch.backends.mkldnn.flags(enabled=False)
+    step.compute_gradients(loss_scale=2.0)
+    assert model.bias.grad.tolist() == [6.0, 6.0]

@@ -1,7 +1,7 @@
 """Tensor internals: version counters, copy-on-write clones, and what a wrapper subclass needs."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -24,6 +24,13 @@ set_grad_enabled = _C._set_grad_enabled  # what a function mode sees of `torch.n
 def count_storage_references(tensor: torch.Tensor) -> int:
     """A count that grows with each tensor that shares this one's storage."""
     return int(_C._storage_Use_Count(tensor.untyped_storage()._cdata))
+
+
+def end_copy_on_write(tensors: Iterable[torch.Tensor]) -> None:
+    """Give these tensors their own memory. On CUDA, a foreach operator would write into their clones too."""
+    for tensor in tensors:
+        if type(tensor) is torch.Tensor and not tensor.is_sparse:
+            tensor.data_ptr()
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -149,23 +149,30 @@ class GradAccumulator:
         return total / self._group.size()
 
     def _take_back(self) -> None:
-        """Find out what the user has done to `.grad` since `show`.
+        """Find out what the user has done to each `.grad` since `show`."""
+        if self._left:
+            while self._left:
+                self._take_one_back(*self._left.pop())
+            tensors.end_copy_on_write(self._own.values())  # it copies only those whose clone is still held
 
-        If it is untouched, it is set to None again. If it was cleared, the sum so far is dropped. Otherwise
-        it stays, and holds more than this step's part.
+    def _take_one_back(self, param: Tensor, shown: Tensor, version: int) -> None:
+        """Set an untouched `.grad` to None again, and drop the sum so far if `.grad` was cleared.
+
+        Any other `.grad` stays, and holds more than this step's part.
         """
-        left, self._left = self._left, []
-        for param, shown, version in left:
-            grad = param.grad
-            is_clone = grad is shown and type(grad) is Tensor and not grad.is_sparse
-            if is_clone and tensors.is_copy_on_write(grad):
-                param.grad = None
-            elif grad is not shown or not grad.to_dense().any():  # a write through `.data` has no version
-                del self._own[param]  # zero_grad()
-                self._mixed.discard(param)
-            elif tensors.version(grad) > version + 1 or not self._own[param].to_dense().isfinite().all():
-                # Perhaps zero_() and then a backward pass, or nan_to_num_().
-                self._mixed.add(param)
+        grad = param.grad
+        is_clone = grad is shown and type(grad) is Tensor and not grad.is_sparse
+        is_shared = is_clone and tensors.is_copy_on_write(grad)
+        if is_shared and tensors.version(shown) == version:
+            param.grad = None
+        elif grad is not shown or not grad.to_dense().any():  # a write through `.data` has no version
+            del self._own[param]  # zero_grad()
+            self._mixed.discard(param)
+        elif is_shared:  # a foreach operator has written into both
+            self._mixed.add(param)
+        elif tensors.version(grad) > version + 1 or not self._own[param].to_dense().isfinite().all():
+            # Perhaps zero_() and then a backward pass, or nan_to_num_().
+            self._mixed.add(param)
 
 
 def copies_of(gradients: GradsByParam) -> GradsByParam:

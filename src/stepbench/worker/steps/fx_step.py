@@ -52,7 +52,7 @@ class FxStep(Step):
     def _eager_gradients(self, batch: Any, loss_scale: Any) -> Step:
         """Compute gradients eagerly on a copy of this step that has `batch`, and return the copy."""
         plain = copy.copy(self)
-        plain.batch = batch
+        plain.batch, plain.around_backward = batch, contextlib.nullcontext  # see `_with_exact_backward`
         Step.compute_gradients(plain, loss_scale=loss_scale)
         return plain
 
