@@ -89,9 +89,9 @@ WORKLOADS = {
     "bert-cls": Workload(
         "hf_trainer.py bert-cls", {BOOST: 7, COMPILED: 5, GRAPHS: 5, PLAIN: 5}, CLASSIFIER_GAIN, 80, 60
     ),
-    "trl": _other("trl_sft.py 1b-lora", 16, 40, 10, "trl", "datasets"),
+    "trl": _other("trl_sft.py 1b-lora", 16, 60, 10, "trl", "datasets"),
     "vit": _other("lightning_vit.py", 8, 60, 50, "lightning", "timm"),
-    "gpt": _other("gpt_loop.py", 16, 20, 10),
+    "gpt": _other("gpt_loop.py", 16, 60, 10),
     "dit": _other("diffusion_loop.py dit", 7, 60, 50, "diffusers"),
     "unet": _other("diffusion_loop.py unet", 4, 60, 50, "diffusers"),
     "pretrained": Workload("pretrained.py", dict.fromkeys((BOOST, PLAIN, FP32), 10)),
@@ -208,7 +208,7 @@ class Run:
         if self.results.exists():
             (row,) = json.loads(self.results.read_text())["rows"]
             self.row |= {key: row.get("observed", {}).get(key) for key in ("techniques", "left_out")}
-            self.row["check"] = row.get("check", {}).get("verdict")
+            self.row |= {"check": row.get("check", {}).get("verdict"), "boost": row.get("boost")}
 
     def kill(self):
         """End the script and its children, which are a process group of their own."""

@@ -51,13 +51,13 @@ def _written_names(func: Any) -> list[str]:
 
 
 def tensors_among(value: Any) -> list[Tensor]:
-    """The tensors in an operator's arguments or result. A mode asks for each operator, and pytree is slow."""
+    """The tensors in an operator's arguments or result, in order. pytree would be too slow for a mode."""
     found, waiting = [], [value]
-    for item in waiting:
-        if isinstance(item, Tensor):
+    while waiting:
+        if isinstance(item := waiting.pop(), Tensor):
             found.append(item)
         elif isinstance(item, _NESTED):
-            waiting += item.values() if isinstance(item, dict) else item
+            waiting += reversed(item.values() if isinstance(item, dict) else item)
     return found
 
 

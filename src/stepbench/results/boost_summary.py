@@ -7,7 +7,6 @@ from stepbench.results.boost import Boost
 from stepbench.results.differences import error_ratio, percent
 from stepbench.results.row import Row
 
-_EARLY = " A script's first steps are often its slowest, so this and the time saved may be too high."
 _FEW_STEPS = 10
 
 
@@ -41,8 +40,7 @@ def _lines(row: Row, boost: Boost) -> Iterator[tuple[str, str]]:
             f"{format_number(boost.plain_ms)} ms as written, {format_number(row.step_ms.median)} ms boosted"
         )
         counts = f"medians of {boost.plain_steps:,} and {_counted(boost.steps, 'step', 'steps')}{rough}"
-        early = _EARLY if boost.plain_steps < _FEW_STEPS and boost.plain_ms > row.step_ms.median else ""
-        yield "a step", f"{times}: {boost.plain_ms / row.step_ms.median:.2f}× ({counts}).{early}"
+        yield "a step", f"{times}: {boost.plain_ms / row.step_ms.median:.2f}× ({counts})."
     if boost.saved_s is not None:
         preparing = f"{boost.preparing_s:,.1f} s of checking and compiling"
         yield (

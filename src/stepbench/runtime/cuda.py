@@ -107,7 +107,7 @@ class Cuda:
 
         Returns the replay function, and what `work` returned.
         """
-        gc.collect(1)  # what a warm-up has just left
+        gc.collect()  # a dead autograd graph keeps nodes on the default stream, which break a capture
         if not self._graphs:  # a pool dies with its last graph
             self._pool = torch.cuda.graph_pool_handle()
         graph = torch.cuda.CUDAGraph()

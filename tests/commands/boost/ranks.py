@@ -14,6 +14,7 @@ from training import build, ragged
 
 import stepbench
 from stepbench.compat import inductor
+from stepbench.script.boost import pace
 
 DEVICE, RANK = torch.device(sys.argv[1]), int(os.environ["RANK"])
 events = []
@@ -101,6 +102,7 @@ def compared(run):
 
 if DEVICE.type == "cpu":
     inductor.compile_graph = aot_eager
+pace._OBSERVED_ON_GPU = pace.MIN_OBSERVED_STEPS
 dist.init_process_group("gloo" if DEVICE.type == "cpu" else "nccl")
 for find_unused in (False, True):
     row = compared(with_ddp(find_unused))

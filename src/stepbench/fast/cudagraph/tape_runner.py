@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
@@ -183,10 +182,6 @@ class TapeRunner:
         if not static.match(inputs):
             raise NotReplayable("the step writes into a tensor of the batch that shares memory with another")
         self._graphs.make_room()
-        # A dead autograd graph in a reference cycle keeps its AccumulateGrad nodes, on the default stream.
-        # They would break the capture.
-        gc.collect()
-
         undone = functools.partial(self.undone, deferred, also=[*probe.effects.written, *probe.buffers])
         tried: set[str] | None = None
         while tried != (tried := set(self._techniques)):  # once more, if one of them fails to compile

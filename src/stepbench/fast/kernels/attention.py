@@ -43,9 +43,9 @@ _HALF_TILE = tl.constexpr(KEYS_PER_WORD // 2)  # queries at a time, while a bloc
 _LOG2_E = tl.constexpr(math.log2(math.e))
 _RATE_BITS = tl.constexpr(16)
 _DROPOUT_BLOCK = tl.constexpr(256)  # 32-bit halves of mask words that one block fills
-# By whether the head dim is above 64. They let three blocks fit on an SM, or with such a head dim two.
-_FORWARD = {False: {"num_stages": 3}, True: {"num_stages": 3}}
-_BACKWARD = {False: {"num_stages": 3, "maxnreg": 168}, True: {"num_stages": 2}}
+# These let three blocks fit on an SM, or two if the head dim is above 64.
+_FORWARD = {"num_stages": 3}
+_BACKWARD, _BACKWARD_OF_WIDE_HEADS = {"num_stages": 3, "maxnreg": 168}, {"num_stages": 2}
 
 
 class Shape(NamedTuple):
@@ -76,16 +76,16 @@ def _attention_dropout(kept, seed, tiles, halves, threshold, CAUSAL: tl.constexp
 
 
 @triton.jit
-def _locate(tiles, shape, turn, turns, BY_KEY: tl.constexpr):
+def _locate(tiles, shape, tile_id, tile_count, BY_KEY: tl.constexpr):
     """This block's batch index and head, the first token of its tile, and its sequence's shape.
 
-    Under a causal mask, the earliest turns have the most work: the last queries, and the first keys.
+    Low ids start first, so they get the tiles with most work under a causal mask: late queries, early keys.
     """
     if tiles is None:
         batch, head = tl.program_id(0) // shape.heads, tl.program_id(0) % shape.heads
-        first = (turn if BY_KEY else turns - 1 - turn) * _TILE
+        first = (tile_id if BY_KEY else tile_count - 1 - tile_id) * _TILE
     else:
-        entry, head = tiles + 4 * turn, tl.program_id(0)
+        entry, head = tiles + 4 * tile_id, tl.program_id(0)
         batch, length, first = tl.load(entry), tl.load(entry + 1), tl.load(entry + (3 if BY_KEY else 2))
         shape = Shape(shape.heads, shape.group, length, length)
     return batch, head, first, shape
@@ -293,12 +293,14 @@ def launch(
 
     def with_strides(tensor: Tensor) -> tuple[object, ...]:
         batch_stride, *others = tensor.stride()[:-1]
-        if tiles is not None:
+        if tiles is not None:  # a token's stride. The masks and the sums have their queries last
             batch_stride = tensor.stride(2) if tensor.dtype == query.dtype else 1
         return tensor, batch_stride, *others
 
-    turns = triton.cdiv(length if is_backward else queries, _TILE.value) if tiles is None else len(tiles)
-    kernel, options = (_attention_backward, _BACKWARD) if is_backward else (_attention_forward, _FORWARD)
+    tile_count = triton.cdiv(length if is_backward else queries, _TILE.value) if tiles is None else len(tiles)
+    kernel, options = _attention_forward, _FORWARD
+    if is_backward:
+        kernel, options = _attention_backward, _BACKWARD_OF_WIDE_HEADS if head_dim > 64 else _BACKWARD
     strided = [None if tensor is None else with_strides(tensor) for tensor in (*tensors, *sums)]
     arguments = (*strided, tiles, shape, scale, 1 / (1 - dropout_p), head_dim, causal, even)
-    kernel[batch * heads, turns * len(sums)](*arguments, **options[head_dim > 64])
+    kernel[batch * heads, tile_count * len(sums)](*arguments, **options)

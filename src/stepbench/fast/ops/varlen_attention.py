@@ -85,7 +85,10 @@ def flash(
     scale: float,
     dropout_p: float,
 ) -> Tensor:
-    """Run FlashAttention. Zeros pad the head dims to a size that it takes, and change no dot product."""
+    """Run FlashAttention. Zeros pad the head dims to a size that it takes, and change no dot product.
+
+    It does not use `tiles`. They are for `attend`, which may replace this call by our own kernels.
+    """
     qkv = [tensor[0].transpose(0, 1) for tensor in (query, key, value)]
     value_dim = qkv[2].shape[-1]
     width = round_up(max(qkv[0].shape[-1], value_dim), _HEAD_DIM_MULTIPLE)

@@ -258,7 +258,8 @@ class SyncRecorder(HostSyncMode):
         def slot(tensor: Tensor) -> object:
             return _Slot(id(tensor)) if id(tensor) in self._known else tensor
 
-        calls = [_Call(call.func, *tree_map_only(Tensor, slot, call[1:])) for call in _used(kept, reads)]
+        used = _without_unread_views(kept, reads)
+        calls = [_Call(call.func, *tree_map_only(Tensor, slot, call[1:])) for call in used]
         sources = {
             _Slot(id(tensor)): position
             for position, tensor in enumerate(self._sources)
@@ -267,7 +268,7 @@ class SyncRecorder(HostSyncMode):
         return ValueGuards(calls, sources)
 
 
-def _used(last_first: list[_Call], reads: list[_Call]) -> list[_Call]:
+def _without_unread_views(last_first: list[_Call], reads: list[_Call]) -> list[_Call]:
     """The calls in their order, without the views that nothing reads."""
     calls, read = [], {id(tensor) for call in reads for tensor in tensors_among(call.arguments)}
     for call in last_first:

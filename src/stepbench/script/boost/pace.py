@@ -10,7 +10,10 @@ import torch
 from stepbench.script.timeline.clock import Clock
 from stepbench.script.timeline.segments import Segment
 
-OBSERVED_STEPS = 3  # that run as written at the start. The first is not timed
+MIN_OBSERVED_STEPS = 3  # that run as written at the start. The first is not timed
+# On a GPU the next few are slow too, since each new shape loads kernels and grows the allocator's pool. So
+# more are timed there, unless that would take long.
+_OBSERVED_ON_GPU, _LONG_ENOUGH_S = 11, 5
 _STEPS_TO_JUDGE, _WARMUP_STEPS = 20, 2  # of each kind, in a comparison
 _CLEAR_GAIN = 0.8  # of the fastest step as written. Below it, no comparison is needed
 _MAX_SAMPLES = 10_000
@@ -29,7 +32,7 @@ class Pace:
     def __init__(self, wait_s: float) -> None:
         """The steps run as written for at least `wait_s` seconds."""
         self._wait_until = time.monotonic() + wait_s
-        self.stage = Stage.OBSERVING
+        self.stage, self.steps_to_observe = Stage.OBSERVING, MIN_OBSERVED_STEPS
         self.plain_ms = deque[float](maxlen=_MAX_SAMPLES)
         self.boosted_ms = deque[float](maxlen=_MAX_SAMPLES)
         self.updates = self.boosted_steps = 0
@@ -55,7 +58,9 @@ class Pace:
         )
         self.collect(wait=ends_comparison)
         if self.stage is Stage.OBSERVING:
-            if self.updates >= OBSERVED_STEPS and time.monotonic() >= self._wait_until:
+            wants_more = device.type == "cuda" and sum(self.plain_ms) < 1000 * _LONG_ENOUGH_S
+            self.steps_to_observe = _OBSERVED_ON_GPU if wants_more else MIN_OBSERVED_STEPS
+            if self.updates >= self.steps_to_observe and time.monotonic() >= self._wait_until:
                 self._enter(Stage.BOOSTED)
         elif ends_comparison:
             is_faster = statistics.median(self._engaged_ms) < statistics.median(self.plain_ms)

@@ -10,7 +10,7 @@ from stepbench.introspection.structure import ModelGroup
 from stepbench.results.boost import Boost
 from stepbench.results.row import Check, Process, Row
 from stepbench.results.stats import within_process
-from stepbench.script.boost.pace import OBSERVED_STEPS, Pace
+from stepbench.script.boost.pace import MIN_OBSERVED_STEPS, Pace
 from stepbench.spec.techniques import TECHNIQUE_NAMES
 
 if TYPE_CHECKING:
@@ -104,6 +104,7 @@ class Findings:
             )
         if not pace.updates:
             return "no torch optimizer stepped in the script's own process, outside compiled code"
-        if pace.updates > OBSERVED_STEPS and not saw_models:
+        if pace.updates > MIN_OBSERVED_STEPS and not saw_models:
             return "the script calls no trainable nn.Module outside its own compiled functions"
-        return f"the script ended after {pace.updates} steps, and the first {OBSERVED_STEPS} run as written"
+        first = f"the first {pace.steps_to_observe} run as written"
+        return f"the script ended after {pace.updates} steps, and {first}"

@@ -54,12 +54,12 @@ class TrainerAdapter:
                 patch(trainer_class, name, functools.partial(self._around, method))
 
     def _around(self, method: Callable[..., Any], original: Callable[..., Any]) -> Callable[..., Any]:
-        def wrapper(trainer: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def wrapper(owner: Any, /, *args: Any, **kwargs: Any) -> Any:
             if torch.compiler.is_dynamo_compiling():
-                return original(trainer, *args, **kwargs)
-            training, run = self._current(), functools.partial(original, trainer, *args, **kwargs)
+                return original(owner, *args, **kwargs)
+            training, run = self._current(), functools.partial(original, owner, *args, **kwargs)
             is_boosted = training.is_boosted and training.engine and not training.engine.is_recording
-            return method(training, trainer, run) if is_boosted else run()
+            return method(training, owner, run) if is_boosted else run()
 
         return wrapper
 
