@@ -59,6 +59,7 @@ PLAIN, BOOST, DENSE, FP32 = "plain", "boost", "dense", "fp32"
 COMPILED, GRAPHS, LIGER, UNSLOTH = "compiled", "reduce-overhead", "Liger", "Unsloth"
 WAYS = (BOOST, DENSE, COMPILED, GRAPHS, UNSLOTH, LIGER, PLAIN, FP32)  # the slowest to warm up share a wave
 OVER_DENSE, LANGUAGE_GAIN, CLASSIFIER_GAIN, OTHER_GAIN, OVER_PLAIN = 1.4, 4, 1.5, 1.15, 1.02
+SAID_OVER_PLAIN = 1.3  # it is timed while a wave warms up, so run with `--room 0` for this
 PRETRAINED, TINY_PRETRAINED = "distilbert/distilgpt2", "EleutherAI/pythia-14m"
 _PEER_UNTIMED = 10  # updates, where a way has no graphs to capture and each update is long
 _TURN_S, _LOG_TAIL = 180, 2000
@@ -285,6 +286,8 @@ def add_speed_targets(targets, name, ways):
         what += f" (not measured: {', '.join(missing)})"
     targets.add(what, ratio(ms(ways.get(best)), ours), "at least", workload.gain, "×")
     targets.add(f"{name}: time over plain", ratio(ours, ms(ways.get(PLAIN))), "at most", OVER_PLAIN, "×")
+    said = ratio((ways.get(BOOST, {}).get("boost") or {}).get("plain_ms"), ms(ways.get(PLAIN)))
+    targets.add(f"{name}: the summary's time as written, over plain", said, "at most", SAID_OVER_PLAIN, "×")
 
 
 def over_dense(ways):

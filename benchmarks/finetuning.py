@@ -58,13 +58,13 @@ class WithCompileStep(Finetuning):
             self.updates = [batches[at : at + count] for at in range(0, len(batches), count)]
         self.model = finetunes.build_model(workload, self.device)
         self.ready_s, self.captures = 0.0, 0
-        capture = Cuda.capture
+        capture = Cuda.capture_parts
 
         def counted(*arguments):
             self.captures += 1
             return capture(*arguments)
 
-        Cuda.capture = counted
+        Cuda.capture_parts = counted
 
     def prepare(self, without):
         """Train up to the first timed update."""

@@ -7,6 +7,8 @@ the kernels.
 
 import contextlib
 import dataclasses
+import functools
+import itertools
 from unittest import mock
 
 import torch
@@ -185,7 +187,13 @@ class SimulatedGpu:
     def borrow(self, tensor):
         return tensor
 
-    def capture(self, work):
+    def peak_above_now(self):
+        return 0
+
+    capture = cuda.Cuda.capture
+
+    def capture_parts(self, work):
+        cuts = [0]
         recording, real = Recording(), [getattr(*place) for place in LAUNCHERS]
         try:
             for place, launcher in zip(LAUNCHERS, real, strict=True):
@@ -196,7 +204,7 @@ class SimulatedGpu:
                 mock.patch.object(torch.Tensor, "tolist", copy_to_host),
                 mock.patch.object(torch.cuda, "is_current_stream_capturing", lambda: True),
             ):
-                result = work()
+                result = work(lambda: cuts.append(len(recording.calls)))
         finally:
             for place, launcher in zip(LAUNCHERS, real, strict=True):
                 setattr(*place, launcher)
@@ -204,12 +212,12 @@ class SimulatedGpu:
                 storage.copy_(content)
 
         @torch.no_grad()
-        def replay():
-            for func, args, kwargs, outputs in recording.calls:
+        def replay(start, end):
+            for func, args, kwargs, outputs in recording.calls[start:end]:
                 found = func(*args, **kwargs)
                 for output, value in zip(
                     tensors(outputs), tensors(found) if outputs is not None else (), strict=True
                 ):
                     memory(output).copy_(memory(value))
 
-        return replay, result
+        return [functools.partial(replay, *part) for part in itertools.pairwise([*cuts, None])], result

@@ -10,6 +10,7 @@ import torch
 from training import Pair, adamw, build, detail, mlp, points, squares, text, used
 
 import stepbench
+from stepbench.fast.compiler.regions import choose_regions
 
 pytestmark = pytest.mark.usefixtures("quick_compiler")
 IN_FP32 = {"graph", "masks", "compile", "merge", "head", "direct", "overlap", "update"}
@@ -231,3 +232,14 @@ def test_large_and_odd_tensors_are_updated_as_fused_adamw_does(gpu, dtype, accum
         accumulate=accumulate,
     )
     assert "update" in pair.train(torch.randn(4, 3, 6, 6).to(gpu, dtype) for _ in range(3)).used
+
+
+def test_a_unet_is_compiled_by_its_innermost_blocks_and_a_resnet_whole():
+    diffusers, timm = pytest.importorskip("diffusers"), pytest.importorskip("timm")
+    with torch.device("meta"):
+        unet, resnet = diffusers.UNet2DConditionModel(), timm.create_model("resnet50")
+    assert {type(part).__name__ for part in choose_regions(unet)} == {
+        "ResnetBlock2D",
+        "BasicTransformerBlock",
+    }
+    assert choose_regions(resnet) == [resnet]

@@ -6,6 +6,7 @@ of sequence numbers, and the nodes below a loss show which pieces of code the lo
 
 import math
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -28,6 +29,31 @@ def gradient_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
 def post_accumulate_hooks(tensor: torch.Tensor) -> dict[int, Any] | None:
     """Return the hooks added with `register_post_accumulate_grad_hook`, by handle id."""
     return tensor._post_accumulate_grad_hooks
+
+
+def has_hooks(leaf: torch.Tensor) -> bool:
+    """Whether Python code watches the leaf's gradient, also by a hook on its AccumulateGrad node."""
+    if gradient_hooks(leaf) or post_accumulate_hooks(leaf):
+        return True
+    node: Any = torch.autograd.graph.get_gradient_edge(leaf).node
+    with node.register_hook(print) as after, node.register_prehook(print) as before:
+        return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
+
+
+def renew_accumulator(leaf: torch.Tensor) -> None:
+    """Have later graphs use a new AccumulateGrad node for the leaf, although an earlier graph keeps the old.
+
+    A node runs on the stream that it was made on, and one from the default stream breaks a capture. Autograd
+    forgets the node, with its hooks, when the leaf's dtype changes.
+    """
+    data = leaf.data
+    leaf.data = data.new_empty(0, dtype=torch.float32 if data.dtype == torch.float64 else torch.float64)
+    leaf.data = data
+
+
+def without_activations(unpack: Callable[[None], Any] = lambda kept: kept) -> AbstractContextManager[None]:
+    """A context in which a forward pass saves no tensors. `unpack` is called if a backward pass needs one."""
+    return torch.autograd.graph.saved_tensors_hooks(lambda _: None, unpack)
 
 
 def upstream(nodes: Iterable[Any], follow: Callable[[Any], bool] = lambda node: True) -> Iterator[Any]:

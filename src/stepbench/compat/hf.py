@@ -46,6 +46,11 @@ def collected_outputs() -> dict[str, list[Any]] | None:
     return sys.modules[_COLLECTING]._active_collector.get()  # type: ignore[no-any-return]
 
 
+def is_known_not_to_collect() -> bool:
+    """Whether no model is collecting outputs now. False for a release that does so in another way."""
+    return _COLLECTING in sys.modules and collected_outputs() is None
+
+
 def lengths_for_hooks(collected: dict[str, list[Any]]) -> dict[str, int] | None:
     """The shortest lists that the hooks treat as they treat these. None if they count the layers.
 

@@ -67,6 +67,7 @@ class ForwardBackward:
         self.packing: Packing | None = None  # for the tape that is being run
         self.around_backward: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
         self.around_pass: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+        self.before_backward: Callable[[], None] = lambda: None
         # If set, it runs the backward pass from the loss, and returns the gradients that it has not stored.
         self.own_backward: Callable[[Tensor], GradsByParam] | None = None
         # If set, it gets the extras before the backward pass, and returns one more factor for the loss.
@@ -135,6 +136,7 @@ class ForwardBackward:
                 for hook in current.before_backward:
                     hook()
                 mark("forward")
+                self.before_backward()
                 gradients.in_backward = True
                 found = self._backward(loss * self.weigh(extras) if self.weigh else loss, gradients)
             mark("backward")

@@ -42,13 +42,14 @@ def _is_block(module: nn.Module) -> bool:
     return not single_layer
 
 
+def is_transformers_model(module: nn.Module) -> bool:
+    # If transformers was never imported, there is none to find.
+    return isinstance(module, getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", ()))
+
+
 def transformers_models(model: nn.Module) -> list[Any]:
     """The outermost transformers models within `model`."""
-    # If the module was never imported, there is none to find.
-    base = getattr(sys.modules.get("transformers.modeling_utils"), "PreTrainedModel", None)
-    if base is None:
-        return []
-    if isinstance(model, base):
+    if is_transformers_model(model):
         return [model]
     return [found for child in model.children() for found in transformers_models(child)]
 

@@ -17,6 +17,7 @@ from stepbench.base.gc_pause import gc_paused
 from stepbench.compat.cuda import abandon_pool, own_cublas_workspaces
 
 T = TypeVar("T")
+Action = Callable[[], None]
 
 _JOBS_IN_FLIGHT = 2  # each holds a block's activations and gradients
 
@@ -102,27 +103,43 @@ class Cuda:
         held = torch.cuda.memory_reserved(self._device) - torch.cuda.memory_allocated(self._device)
         return torch.cuda.mem_get_info(self._device)[0], held
 
-    def capture(self, work: Callable[[], T]) -> tuple[Callable[[], None], T]:
+    def peak_above_now(self) -> int:
+        """How many more bytes than now the process has had allocated at its peak."""
+        return torch.cuda.max_memory_allocated(self._device) - torch.cuda.memory_allocated(self._device)
+
+    def capture(self, work: Callable[[], T]) -> tuple[Action, T]:
         """Capture `work` without running its kernels.
 
         Returns the replay function, and what `work` returned.
         """
+        (replay,), result = self.capture_parts(lambda _: work())
+        return replay, result
+
+    def capture_parts(self, work: Callable[[Action], T]) -> tuple[list[Action], T]:
+        """Like `capture`, but each call of the function that `work` gets ends a graph and begins the next."""
         gc.collect()  # a dead autograd graph keeps nodes on the default stream, which break a capture
         if not self._graphs:  # a pool dies with its last graph
             self._pool = torch.cuda.graph_pool_handle()
-        graph = torch.cuda.CUDAGraph()
-        with gc_paused(), self.own_stream():  # freeing an old graph in the middle would break the capture
+        graphs: list[torch.cuda.CUDAGraph] = []
+
+        def begin_next() -> None:
+            if graphs:
+                graphs[-1].capture_end()
+            graphs.append(torch.cuda.CUDAGraph())
             # Other threads, such as a data loader's, may go on using CUDA.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
+
+        with gc_paused(), self.own_stream():  # freeing an old graph in the middle would break the capture
+            begin_next()
             try:
                 torch.cuda.current_blas_handle()  # allocate the workspace now, outside the first phase
-                result = work()
-                graph.capture_end()
+                result = work(begin_next)
+                graphs[-1].capture_end()
             except BaseException:
-                self._recover(graph)
+                self._recover(graphs[-1])
                 raise
-        self._graphs.add(graph)
-        return graph.replay, result
+        self._graphs.update(graphs)
+        return [graph.replay for graph in graphs], result
 
     def _recover(self, graph: torch.cuda.CUDAGraph) -> None:
         """End a failed capture, and leave CUDA usable."""

@@ -242,18 +242,18 @@ def test_trl_with_its_defaults(gpu, tmp_path, kind):
         shared = {"processing_class": tokenizer(), "peft_config": LORA}
         if kind == "sft":
             data = datasets.Dataset.from_dict({"text": texts})
-            arguments = trl.SFTConfig(**options(tmp_path, gpu))
+            arguments = trl.SFTConfig(**options(tmp_path, gpu, max_steps=9))
             trainer = trl.SFTTrainer(build("llama", gpu), arguments, train_dataset=data, **shared)
         else:
             pairs = {"prompt": texts, "chosen": [f" {t}" for t in texts[::-1]], "rejected": [" w5 w9"] * 28}
-            arguments = trl.DPOConfig(**options(tmp_path, gpu))
+            arguments = trl.DPOConfig(**options(tmp_path, gpu, max_steps=9))
             data = datasets.Dataset.from_dict(pairs)
             trainer = trl.DPOTrainer(build("llama", gpu), args=arguments, train_dataset=data, **shared)
         trainer.train()
         return logged(trainer), weights(trainer.model)
 
     row = same(train)
-    assert "compile" in used(row) and row.check.verdict == "match"
+    assert {"graph", "unpad", "compile"} <= used(row) and row.check.verdict == "match", row.observed
 
 
 def test_an_accelerate_loop_with_a_classifier(gpu):

@@ -17,6 +17,7 @@ from stepbench.fast.recording.call_tree import CallTree
 from stepbench.fast.recording.deferral import Deferral, Materialize
 from stepbench.fast.recording.interception import RUN
 from stepbench.fast.recording.slots import Slots
+from stepbench.fast.recording.tape import Call
 from stepbench.fast.techniques import CHANGE_AUTOGRAD
 from stepbench.fast.unpadding.ragged import per_token_tensors
 from stepbench.introspection.source_lines import caller
@@ -69,12 +70,16 @@ class ScriptDeferral(Deferral):
         materialize: Materialize,
         named: dict[str, Any],
         arguments: Any,
+        reason_to_end: Callable[[Call], str | None],
     ) -> None:
-        """`arguments` are those of the model's call, and `named` has them by name if `unpad` may use them."""
+        """`arguments` are those of the model's call, and `named` has them by name if `unpad` may use them.
+
+        The tape is materialized after a module's call for which `reason_to_end` gives a reason.
+        """
         super().__init__(tree, device, materialize, ())
         self.per_token = per_token_tensors(named)
         self.slots = _ScriptSlots(device, arguments, self.per_token)
-        self.caches = ReturnedCaches()
+        self.caches, self._reason_to_end, self.has_ended_early = ReturnedCaches(), reason_to_end, False
         self._open = contextlib.ExitStack()
 
     def start(self, on_backward: Callable[[Tensor], bool]) -> None:
@@ -130,6 +135,9 @@ class ScriptDeferral(Deferral):
         result = self._or_materialize(super().on_module, module, args, kwargs)
         if result is not RUN:
             self.caches.note(self._calls[-1], result)
+            if reason := self._reason_to_end(self._calls[-1]):
+                self.has_ended_early = True
+                self.materialize(reason)
         return result
 
     def on_autograd_function(self, cls: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

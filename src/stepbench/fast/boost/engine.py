@@ -1,4 +1,4 @@
-"""Running one model's training calls and backward passes inside a script, as a tape or by blocks."""
+"""Running one model's training calls and backward passes inside a script: whole, split or by blocks."""
 
 import contextlib
 import weakref
@@ -19,12 +19,14 @@ from stepbench.fast.boost.check import Checks
 from stepbench.fast.boost.deferral import ScriptDeferral, named_arguments
 from stepbench.fast.boost.graph_memory import GraphMemory
 from stepbench.fast.boost.host_copies import HostCopies
+from stepbench.fast.boost.split_pass import SplitPasses
 from stepbench.fast.boost.tapes import BackwardFailed, Refusal, Step, Tapes
 from stepbench.fast.compiler.regions import Outside
 from stepbench.fast.engine import Engine
 from stepbench.fast.failure_reason import reason_for
 from stepbench.fast.recording.deferral import Deferred
 from stepbench.fast.recording.interception import Interception, remove_stopped
+from stepbench.fast.recording.side_effects import NotReplayable
 from stepbench.fast.recording.tape import Tape
 from stepbench.fast.techniques import TECHNIQUES, Techniques
 from stepbench.fast.unpadding.ragged import MASK
@@ -33,6 +35,7 @@ from stepbench.meters.clock import on_device
 from stepbench.runtime.patching import replaced
 
 OF_TAPES = ("graph", "unpad", "head")  # the techniques that are a reason to record a tape
+_OF_PASSES = TECHNIQUES.keys() - {"update", "fuse"}
 # After so many tapes in a row that gained nothing, passes run by blocks for a while, which doubles each time.
 _MAX_FRUITLESS, _FIRST_PAUSE = 6, 100
 _MAX_SHARE_READ = 0.1  # of the passes. A script that reads more of their outputs gets none postponed
@@ -48,6 +51,7 @@ class ScriptEngine(Engine):
         self.fwd_bwd.like_eager = LikeEager(random=self._config.gpu is None, autograd=True)
         self._blocks = Blocks(self.fwd_bwd, self.checks, on_check)
         self._whole = Tapes(self.fwd_bwd, self._tapes, self._planner, self.checks, self._before_check)
+        self._split = SplitPasses(self.fwd_bwd, self._tapes, self._whole)
         self._on_check = on_check
         self._compiled_in_place = [
             part for part in self._config.model.modules() if vars(part).get(COMPILED_CALL)
@@ -63,6 +67,7 @@ class ScriptEngine(Engine):
         self._waiting_ddp: list[Any] = []  # wrappers that have yet to learn which parameters the loss uses
         self._is_real = False  # a forward pass since the latest backward pass has run on real tensors
         self._was_whole = False  # the latest pass
+        self._is_split = False  # a forward pass since the latest backward pass has been replayed
         self._why_no_tape = "no pass has been recorded"
         self._fruitless = self._paused_until = self._reads = 0
         self._pause = _FIRST_PAUSE
@@ -150,9 +155,13 @@ class ScriptEngine(Engine):
         self.close()
         with self.without_own_compile(), self._blocks.backward():
             yield
-        if self._is_real and accumulates:
+        if self._is_split and accumulates:
+            self._is_real = self._is_split = False
+            self._count_pass(is_whole=False)
+            self.memory.after_pass(is_split=True)
+        elif self._is_real and accumulates:
             self._is_real = False
-            for name in TECHNIQUES.keys() - {*TECHNIQUES_OF_BLOCKS, "update", "fuse"}:
+            for name in _OF_PASSES.difference(TECHNIQUES_OF_BLOCKS):
                 self.techniques.mark_unused(name, self._why_no_tape)
             self._blocks.end_pass(self._why_no_tape)
             self._count_pass(is_whole=False)
@@ -194,7 +203,14 @@ class ScriptEngine(Engine):
         def materialize(*arguments: Any) -> dict[int, Tensor]:
             return self._run_so_far(opened(), *arguments)  # type: ignore[arg-type]
 
-        self._deferral = ScriptDeferral(self._tapes.tree, self._device, materialize, named, (args, kwargs))
+        self._deferral = ScriptDeferral(
+            self._tapes.tree,
+            self._device,
+            materialize,
+            named,
+            (args, kwargs),
+            self._split.reason_to_split_after,
+        )
         opened = weakref.ref(self._deferral)
         self._deferral.start(self._on_backward)
 
@@ -206,12 +222,24 @@ class ScriptEngine(Engine):
         disables: Collection[str],
         outside: Outside,
     ) -> dict[int, Tensor]:
-        """Materialize a tape by blocks. The rest of the model's call, if one is running, goes on that way."""
+        """Materialize a tape, by its forward graph or else by blocks.
+
+        The rest of the model's call, if one is running, goes on by blocks.
+        """
         self.techniques.disable(disables, reason)
+        will_split = False
+        if deferral.has_ended_early:
+            if not isinstance(replayed := self._replay_forward(deferral, deferred, reason), str):
+                if self._in_call:
+                    self._in_call.enter_context(self._blocks.forward(outside))
+                return replayed
+            reason = f"{reason}, and {replayed}"
+        elif not disables:
+            will_split = self._split.note_cut_short(deferred.calls, reason)
         self._note_fruitless(reason)
         self._tapes.end_call()
         # It may be the only such pass, for a rare log line or a cache that fills. Compiling would not pay.
-        self._begin_real_pass(compiled=self._tapes.tree.is_settled and not self._was_whole)
+        self._begin_real_pass(compiled=self._tapes.tree.is_settled and not (self._was_whole or will_split))
         if "compile" in disables:
             self._blocks.stop_compiling()
         keeps_caches = not deferral.empty_caches()
@@ -222,6 +250,35 @@ class ScriptEngine(Engine):
         if self._in_call:
             self._in_call.enter_context(self._blocks.forward(outside, keeps_caches))
         return values
+
+    def _replay_forward(
+        self, deferral: ScriptDeferral, deferred: Deferred, reason: str
+    ) -> dict[int, Tensor] | str:
+        """Run the tape's forward pass as a graph of its own. Returns its values, or else why it cannot."""
+        if deferral.caches.held:
+            return "the script holds the key-value cache. Try `use_cache=False`"
+        self._note_shapes()
+        for name in _OF_PASSES:
+            self.techniques.mark_unused(name, None)
+        try:
+            with self._running_tape(), torch.enable_grad():
+                values = self._split.forward(deferred, deferral.slots.layouts, deferral.per_token)
+        except (Refusal, NotReplayable) as error:
+            return str(error)
+        except Exception as error:  # if it is the script's own, the plain pass raises it again
+            self.drop_graphs()
+            return f"its forward pass could not be captured: {reason_for(error)}"
+        self._tapes.end_call()
+        self.techniques.mark_unused("head", reason)
+        self._blocks.choose(compiled=False)
+        self._is_real = self._is_split = True
+        self._fruitless = 0
+        return values
+
+    @contextlib.contextmanager
+    def _running_tape(self) -> Iterator[None]:
+        with self._busy(), torch.autocast(self._device.type, enabled=False), on_device(self._device):
+            yield
 
     def _begin_real_pass(self, compiled: bool) -> None:
         self._is_real = True
@@ -241,7 +298,7 @@ class ScriptEngine(Engine):
             deferral.materialize("the script uses the key-value cache")
         elif deferred := deferral.finish(loss):
             try:
-                with self._busy(), torch.autocast(self._device.type, enabled=False), on_device(self._device):
+                with self._running_tape():
                     self._run_whole(deferral, deferred, loss.tape_slot)  # type: ignore[attr-defined]
                 return True
             except (BackwardFailed, KeyboardInterrupt, SystemExit) as error:
@@ -301,6 +358,7 @@ class ScriptEngine(Engine):
         else:
             self._fruitless = 0
         self._count_pass(is_whole=True)
+        self._split.note_whole_pass()
         self.memory.after_pass()
 
     def _to_postpone(
@@ -343,6 +401,12 @@ class ScriptEngine(Engine):
         self.memory.make_room()
         return self._busy()
 
+    def _before_pass(self) -> None:
+        """A loss that the script has kept from an earlier step must not break a capture."""
+        super()._before_pass()
+        for param in self._config.trainable() if "graph" in self.techniques else ():
+            autograd_graph.renew_accumulator(param)
+
     def _before_check(self) -> None:
         """A new hook on a parameter fails a guard, and so leads here too."""
         self._on_check()
@@ -351,7 +415,7 @@ class ScriptEngine(Engine):
     def _disable_for_params(self) -> None:
         """Leave the gradients to autograd if DDP or a hook watches them."""
         params, techniques = [] if self._whole.has_hooks else self._config.trainable(), self.techniques
-        if any(autograd_graph.gradient_hooks(p) or autograd_graph.post_accumulate_hooks(p) for p in params):
+        if any(map(autograd_graph.has_hooks, params)):
             self.watch_gradients("a parameter has a gradient hook")
         if any(type(param) is not nn.Parameter for param in params):
             self.watch_gradients("a parameter is a tensor subclass")

@@ -19,13 +19,16 @@ class GraphMemory:
         self._config, self._runner, self._grad_buffer = config, runner, grad_buffer
         self._free_bytes: int | None = None
         self._captures, self._is_tight = 0, False
+        self._as_written_bytes = config.gpu.peak_above_now() if config.gpu else 0  # that a step has needed
 
-    def after_pass(self) -> None:
+    def after_pass(self, is_split: bool = False) -> None:
+        """`is_split` says that the script computes a part of each pass itself, outside the graphs' pool."""
         if self._config.gpu and self._captures != self._runner.captures:
             self._captures, (free, held) = self._runner.captures, self._config.gpu.spare_memory()
             self._free_bytes, self._is_tight = free, free < _MARGIN * held
             # The next pass's gradients, and the temporaries of an optimizer that is not fused.
-            if free < 2 * sum(param.nbytes for param in self._config.trainable()):
+            needed = 2 * sum(param.nbytes for param in self._config.trainable())
+            if free < needed + (self._as_written_bytes if is_split else 0):
                 self._runner.give_up_graphs(_NO_ROOM)
 
     def make_room(self) -> None:

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from stepbench.base.errors import UnsupportedError
+from stepbench.compat.autograd_graph import without_activations
 from stepbench.compat.function_mode import DisableTorchFunctionSubclass, whole_kwargs
 from stepbench.compat.pytree import tree_leaves
 from stepbench.compat.tensors import version
@@ -158,7 +159,7 @@ class Postponement:
                 stack.callback(setattr, tensor, "data", tensor.data)
                 tensor.data = copy
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _refuse))
+            stack.enter_context(without_activations(_refuse))
             yield tape
 
 

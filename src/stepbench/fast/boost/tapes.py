@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -37,6 +37,7 @@ from stepbench.meters.dropout import random_state
 from stepbench.results.row import Check
 from stepbench.runtime.patching import replaced
 
+Planned = tuple[Deferred, Packing | None]
 _STILL_NEEDED = "the script holds a result that this backward pass does not reach, and may use it in another"
 
 
@@ -44,7 +45,7 @@ class Refusal(Exception):
     """The tape cannot run as a whole. Nothing has changed, so it can still run as it is written."""
 
 
-class StillNeeded(Refusal):
+class LastingRefusal(Refusal):
     """A refusal that holds for every batch, so it is remembered."""
 
 
@@ -81,20 +82,9 @@ class Tapes:
 
     def run(self, step: Step) -> Outcome:
         """Run the forward and the backward pass, and add the gradients to `.grad`. It may raise Refusal."""
-        planned = self._plan(step)
-        known = self._refusals.setdefault(step.deferred.calls[-1].versions, {})
-        path = self._path(step, planned[1])
-        if path not in known:
-            try:
-                planned = self._checked(step, planned)
-            except Refusal as error:
-                known.update({path: str(error)} if isinstance(error, StillNeeded) else {})
-                raise
-            known[path := self._path(step, planned[1])] = None
-        if refusal := known[path]:
-            raise Refusal(refusal)
+        planned = self.checked(step)
         # Without a graph, autograd accumulates as in the script. That calls hooks, and needs no second copy.
-        with self._set_up(planned[1], None if "graph" in self._techniques else _accumulate):
+        with self.set_up(planned[1], None if "graph" in self._techniques else _accumulate):
             outcome = self._runner.run(planned[0], step.loss, no_mark)
         try:
             with torch.no_grad():
@@ -107,7 +97,23 @@ class Tapes:
         outcome.gradients = {}
         return outcome
 
-    def _plan(self, step: Step) -> tuple[Deferred, Packing | None]:
+    def checked(self, step: Step) -> Planned:
+        """The tape to run for this step, once that has passed its check. It may raise Refusal."""
+        planned = self._plan(step)
+        known = self._refusals.setdefault(step.deferred.calls[-1].versions, {})
+        path = self._path(step, planned[1])
+        if path not in known:
+            try:
+                planned = self._check(step, planned)
+            except Refusal as error:
+                known.update({path: str(error)} if isinstance(error, LastingRefusal) else {})
+                raise
+            known[path := self._path(step, planned[1])] = None
+        if refusal := known[path]:
+            raise Refusal(refusal)
+        return planned
+
+    def _plan(self, step: Step) -> Planned:
         if "unpad" not in self._techniques:
             return step.deferred, None
         return self._planner.plan(step.deferred, step.per_token)
@@ -121,9 +127,7 @@ class Tapes:
         settings = tuple(self._techniques), self._fwd_bwd.like_eager
         return step.deferred.key[1:], step.differentiable, way, settings
 
-    def _checked(
-        self, step: Step, planned: tuple[Deferred, Packing | None]
-    ) -> tuple[Deferred, Packing | None]:
+    def _check(self, step: Step, planned: Planned) -> Planned:
         """Check the tape, and disable what makes it fail. Returns its plan for the techniques that remain."""
         self._on_check()
         dtypes, techniques, fwd_bwd = self._inspect(step), self._techniques, self._fwd_bwd
@@ -165,22 +169,24 @@ class Tapes:
 
         A GAN's generator is an example: the discriminator's loss gets its output detached.
         """
-        deferred = step.deferred
-        no_activations = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda kept: kept)
-        with self._runner.undone(deferred), no_activations:
-            inputs = [given.on(self._device) for given in deferred.inputs]
-            values = Tape(deferred.calls, self._device).run(inputs, step.differentiable)
-        freed = set(
-            filter(autograd_graph.saves_tensors, autograd_graph.upstream([values[step.loss].grad_fn]))
-        )
+        with self.eager_forward(step.deferred, step.differentiable) as values:
+            nodes = autograd_graph.upstream([values[step.loss].grad_fn])
+        freed = set(filter(autograd_graph.saves_tensors, nodes))
         others = (value for slot, value in values.items() if slot != step.loss)
         if any(freed.isdisjoint(autograd_graph.upstream([value.grad_fn])) for value in others):
-            raise StillNeeded(_STILL_NEEDED)
+            raise LastingRefusal(_STILL_NEEDED)
         return autograd_graph.dtypes([values[step.loss]])
+
+    @contextlib.contextmanager
+    def eager_forward(self, deferred: Deferred, wanted: Collection[int]) -> Iterator[dict[int, Tensor]]:
+        """Run the tape as it is written, keeping no activations. Its effects are undone after the context."""
+        with self._runner.undone(deferred), autograd_graph.without_activations():
+            inputs = [given.on(self._device) for given in deferred.inputs]
+            yield Tape(deferred.calls, self._device).run(inputs, wanted)
 
     def _trial(
         self,
-        planned: tuple[Deferred, Packing | None],
+        planned: Planned,
         loss: int,
         scale: float,
         around_pass: Around,
@@ -195,7 +201,7 @@ class Tapes:
         backward = (lambda scaled: gradients_without_hooks([scaled])) if self.has_hooks else None
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._runner.undone(deferred))
-            stack.enter_context(self._set_up(packing, backward))
+            stack.enter_context(self.set_up(packing, backward))
             stack.enter_context(replaced(fwd_bwd, "around_pass", around_pass))
             stack.enter_context(replaced(fwd_bwd, "around_backward", around_backward))
             stack.callback(fwd_bwd.loss_factor.fill_, 1.0)
@@ -213,7 +219,7 @@ class Tapes:
         return Passed(float(outcome.loss), gradients, state)
 
     @contextlib.contextmanager
-    def _set_up(
+    def set_up(
         self, packing: Packing | None, backward: Callable[[Tensor], GradsByParam] | None
     ) -> Iterator[None]:
         with replaced(self._fwd_bwd, "packing", packing), replaced(self._fwd_bwd, "own_backward", backward):

@@ -19,6 +19,7 @@ from stepbench.introspection.wrapping import is_fsdp
 from stepbench.runtime.patching import around_forward, is_cache, is_empty_cache
 from stepbench.runtime.user_code import is_library
 
+_NEARLY_ALL = 0.8  # of a model's parameters
 # Makes a context that leaves our function and dispatch modes, under which Dynamo cannot compile.
 Outside = Callable[[], contextlib.AbstractContextManager[Any]]
 # Makes a context in which a region runs as `call(forward, *args, **kwargs)`.
@@ -29,14 +30,31 @@ def choose_regions(model: nn.Module) -> list[nn.Module]:
     """The modules to compile: the repeated blocks, or the whole model if it has none.
 
     A model with convolutions in its blocks is compiled whole too. Such blocks differ in shape, and the memory
-    format would be converted at every boundary between them.
+    format would be converted at every boundary between them. If attention blocks lie between them, as in a
+    UNet, it is converted anyway. Then the innermost blocks are compiled, which takes less time.
     """
     if isinstance(model, ModelGroup):
         larger = (member for member in model.children() if next(member.children(), None))
         return list(dict.fromkeys(region for member in larger for region in choose_regions(member)))
     blocks = list(dict.fromkeys(repeated_blocks(model)))
-    parts = (part for block in blocks for part in block.modules())
-    return blocks if blocks and not any(isinstance(p, nn.Conv2d | nn.Conv3d) for p in parts) else [model]
+    if not any(map(_has_convolutions, blocks)):
+        return blocks or [model]
+    # A single layer, such as one that downsamples, has nothing to fuse.
+    blocks = [block for block in dict.fromkeys(_innermost(blocks)) if len(list(block.parameters())) > 2]
+    is_mixed = set(map(_has_convolutions, blocks)) == {False, True}
+    return blocks if is_mixed and sum(map(_size, blocks)) > _NEARLY_ALL * _size(model) else [model]
+
+
+def _size(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
+
+
+def _has_convolutions(block: nn.Module) -> bool:
+    return any(isinstance(part, nn.Conv2d | nn.Conv3d) for part in block.modules())
+
+
+def _innermost(blocks: list[nn.Module]) -> list[nn.Module]:
+    return [inner for block in blocks for inner in _innermost(repeated_blocks(block)) or [block]]
 
 
 def regions_within_units(model: nn.Module) -> list[nn.Module]:

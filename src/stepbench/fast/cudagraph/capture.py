@@ -26,6 +26,7 @@ from stepbench.meters.clock import Mark
 from stepbench.runtime.batches import load
 
 _MAX_COPIED_BYTES = 2**24
+BRANCH_CHANGED = "the forward pass branches on a value that compiled code has changed"
 
 # From a tape's inputs to its loss, and to the other results that Python holds.
 Forward = Callable[[Sequence[Tensor]], tuple[Tensor, dict[int, Tensor]]]
@@ -102,9 +103,18 @@ class WarmupResult:
     cpu_rng_calls: list[Callable[[], object]]
     recorded: RecordedSyncs
     gradient_dtypes: dict[Tensor, torch.dtype]
-    from_one_matmul: set[Tensor]  # parameters whose whole gradient came from one deferred matmul or sum
+    ready_early: set[
+        Tensor
+    ]  # parameters that may be updated as soon as their one deferred matmul or sum has run
     fusable: set[Tensor]  # weights whose matmul suits the kernel of `fuse`
     unsupported_reason: str | None
+
+    def allows(self, inputs: Sequence[Input], device: torch.device) -> bool:
+        """Whether its graph is valid for these inputs: their addresses fit, and its value guards pass."""
+        if not self.static.match(inputs):
+            return False
+        guards = self.recorded.value_guards
+        return not guards.calls or guards.check([*(inp.tensor for inp in inputs), *self.buffers], device)
 
 
 def warm_up(
@@ -127,7 +137,9 @@ def warm_up(
     reason = "a gradient is sparse" if is_sparse else recorder.unsupported_reason
     dtypes = {param: gradient.dtype for param, gradient in found.items()}
     seen = (static, buffers, probe.effects.cpu_rng_calls, recorder.recorded())
-    return WarmupResult(*seen, dtypes, gradients.from_one_matmul, gradients.fusable, reason)
+    # The backward pass may read a weight that is used twice after the first of its gradients.
+    ready_early = {param for param in gradients.from_one_matmul if probe.effects.uses(param) <= 1}
+    return WarmupResult(*seen, dtypes, ready_early, gradients.fusable, reason)
 
 
 @dataclass
@@ -168,7 +180,7 @@ class CapturedGraph:
         self._accumulates = accumulates
         self.has_value_guards = bool(warmup.recorded.value_guards.calls)
         if not self.matches(inputs):
-            raise UnsupportedError("the forward pass branches on a value that compiled code has changed")
+            raise UnsupportedError(BRANCH_CHANGED)
         given, self._copies = warmup.static.make(inputs)
         self._replay: Callable[[], None]
         self._replay, self._outcome = gpu.capture(lambda: self._record(fwd_bwd, lambda: forward(given), mark))
@@ -198,12 +210,7 @@ class CapturedGraph:
         return outcome
 
     def matches(self, inputs: Sequence[Input]) -> bool:
-        """Whether the graph is valid for these inputs: their addresses fit, and its value guards pass."""
-        warmup = self._warmup
-        if not warmup.static.match(inputs):
-            return False
-        sources = [*(inp.tensor for inp in inputs), *warmup.buffers] if self.has_value_guards else []
-        return not sources or warmup.recorded.value_guards.check(sources, self._device)
+        return self._warmup.allows(inputs, self._device)
 
     def replay(self, inputs: Sequence[Input]) -> Replayed:
         """Run the graph. The gradients are valid until any graph's next replay, and the rest are copies."""

@@ -3,9 +3,11 @@
 from collections.abc import Callable, Hashable, Sequence
 
 from stepbench.fast.cudagraph.capture import CapturedGraph
+from stepbench.fast.cudagraph.split_graph import SplitGraph
 from stepbench.fast.recording.side_effects import NotReplayable
 from stepbench.fast.recording.tape import Input
 
+Graph = CapturedGraph | SplitGraph
 MAX_GRAPHS = 24  # twice the buckets that `unpad` usually opens
 # A graph is evicted only after this many calls without a replay. A capture costs several steps, so
 # evicting one for every new shape would be slower than having no graphs.
@@ -20,9 +22,9 @@ class GraphCache:
 
     def __init__(self, release_memory: Callable[[], None], optimizer_state: Callable[[], object]) -> None:
         self._release_memory, self._optimizer_state = release_memory, optimizer_state
-        self._by_key: dict[Hashable, list[CapturedGraph]] = {}
-        self._last_used: dict[CapturedGraph, int] = {}
-        self._reused: set[CapturedGraph] = set()
+        self._by_key: dict[Hashable, list[Graph]] = {}
+        self._last_used: dict[Graph, int] = {}
+        self._reused: set[Graph] = set()
         self._state: object = None
         self._eviction_age = _CALLS_BEFORE_EVICTION
         self.calls = 0  # of the step so far, as counted by the owner
@@ -34,7 +36,7 @@ class GraphCache:
         """Whether the optimizer, whose state the graphs write to, has changed since the latest capture."""
         return self._state is not None and self._state != self._optimizer_state()
 
-    def find(self, key: Hashable, inputs: Sequence[Input]) -> CapturedGraph | None:
+    def find(self, key: Hashable, inputs: Sequence[Input]) -> Graph | None:
         """The most recently used graph with this key that is valid for these inputs."""
         candidates = sorted(self._by_key.get(key, ()), key=self._last_used.__getitem__)
         found = next((graph for graph in reversed(candidates) if graph.matches(inputs)), None)
@@ -61,7 +63,7 @@ class GraphCache:
         remaining = ((key, [g for g in kept if g is not oldest]) for key, kept in self._by_key.items())
         self._by_key = {key: graphs for key, graphs in remaining if graphs}
 
-    def add(self, key: Hashable, graph: CapturedGraph) -> None:
+    def add(self, key: Hashable, graph: Graph) -> None:
         self._by_key.setdefault(key, []).append(graph)
         self._last_used[graph] = self.calls
         self._state = self._optimizer_state()

@@ -15,26 +15,31 @@ from stepbench.fast import failure_reason
 from stepbench.fast.compiler.regions import Outside
 from stepbench.fast.cudagraph import capture
 from stepbench.fast.cudagraph.capture import CapturedGraph, Forward, Update, WarmupResult
-from stepbench.fast.cudagraph.graph_cache import GraphCache
+from stepbench.fast.cudagraph.graph_cache import Graph, GraphCache
+from stepbench.fast.cudagraph.split_graph import SplitGraph, without_loss
 from stepbench.fast.fallback import with_fallback
 from stepbench.fast.forward_backward import Finish, ForwardBackward, Outcome
 from stepbench.fast.ops import adam, tables
 from stepbench.fast.ops.gradients import EarlyUpdate
 from stepbench.fast.recording.call_tree import CallTree
 from stepbench.fast.recording.deferral import Deferred
+from stepbench.fast.recording.lengths import Versions
 from stepbench.fast.recording.probe import Probe
-from stepbench.fast.recording.side_effects import NotReplayable, SideEffectProbe
+from stepbench.fast.recording.side_effects import NotReplayable
 from stepbench.fast.recording.tape import Call, Tape
 from stepbench.fast.techniques.update import FOREIGN_GRADIENT, NO_GRADIENT
 from stepbench.meters.clock import Mark, no_mark
+from stepbench.runtime.patching import same_under_capture
 from stepbench.runtime.state.undo import Snapshot
 
 T = TypeVar("T")
+G = TypeVar("G", bound=Graph)
 
 # Graphs are given up after 5 changes in a row that are at most 10 calls apart.
 _QUIET_CALLS, _MAX_CHANGES = 10, 5
 # Recording a tape costs a forward pass. So tapes that get no graph have a budget, which grows slowly.
 _MAX_TAPES_WITHOUT_GRAPH, _CALLS_PER_TAPE = 32, 100
+_OTHER_MASKS = "a separate graph for the backward pass gives other gradients than one pass does"
 
 
 class TapeRunner:
@@ -49,7 +54,8 @@ class TapeRunner:
         self.tree = CallTree(self._techniques, self._on_change, self._require_room)
         self.calls = self._last_change = self._changes = self._last_tape = self._tapes_without_graph = 0
         self._probes = weakref.WeakKeyDictionary[Call, dict[Hashable, Probe]]()
-        self.captures = 0
+        self.captures, self._tried_split = 0, weakref.WeakSet[Versions]()
+        self.activations_of: object = None  # the split pass whose activations are in the graphs' pool
         self.keeps_changing = False  # some value changes so often that tapes are not worth recording
 
     def begin_call(self) -> None:
@@ -115,7 +121,7 @@ class TapeRunner:
         optimizer = self._optimizer if "update" in self._techniques and not self._accumulates else None
         updates = optimizer is not None and all(param.grad is None for param in params_of(optimizer))
         key = (deferred.key, updates)
-        found: CapturedGraph | Outcome | None = None
+        found: Graph | Outcome | None = None
         if "graph" in self._techniques:
             if self._graphs.are_stale():
                 self._on_change("optimizer.state", True)
@@ -130,14 +136,36 @@ class TapeRunner:
 
             attempt = functools.partial(self._attempt, key, updates, deferred, forward, mark)
             found = self._with_fallback(attempt, lambda: self._run_once(deferred, forward, mark=None))
-        if not isinstance(found, CapturedGraph):
+        if isinstance(found, Outcome):
             return found
+        assert isinstance(found, CapturedGraph)
+        self.activations_of = None
         self._techniques.mark_unused("graph", None)
         checked = "; each batch is checked for the branches it takes" if found.has_value_guards else ""
         self._techniques.details["graph"] = f"{len(self._graphs)} kept{checked}"
         outcome = found.replay(deferred.inputs)
         mark("graph")
         return outcome
+
+    def split_graph(self, deferred: Deferred) -> SplitGraph:
+        """The two graphs of a tape that ends with its wanted outputs. It may raise NotReplayable."""
+        key = (deferred.key, SplitGraph)
+        if (graph := self._graphs.find(key, deferred.inputs)) is None:
+            self._before_pass()
+            forward = without_loss(Tape(deferred.calls, self._device), deferred.wanted)
+            make = functools.partial(SplitGraph, self._fwd_bwd, forward, deferred.inputs)
+            graph = self._capture(key, deferred, forward, make)
+            if (tape := deferred.calls[-1].versions) not in self._tried_split:
+                self.activations_of = None
+                with same_under_capture(drop_masks="masks" in self._techniques):
+                    agrees = graph.agrees_with(self._fwd_bwd, forward, deferred.inputs)
+                if not agrees:
+                    self.give_up_graphs(_OTHER_MASKS)
+                    raise NotReplayable(_OTHER_MASKS)
+                self._tried_split.add(tape)
+        assert isinstance(graph, SplitGraph)
+        self._techniques.mark_unused("graph", None)
+        return graph
 
     def _with_fallback(self, attempt: Callable[[], T], run_plain: Callable[[], object]) -> T:
         """`with_fallback`, and once more without the cached graphs if memory runs out."""
@@ -154,16 +182,11 @@ class TapeRunner:
     ) -> CapturedGraph | Outcome:
         """Capture and cache a graph if possible. Otherwise run the tape and return its outcome."""
         if "graph" in self._techniques:
+            make = functools.partial(self._whole_graph, updates, deferred, forward, mark)
             try:
-                self._graphs.require_room()
-                graph = self._capture(updates, deferred, forward, mark)
+                return self._capture(key, deferred, forward, make)
             except NotReplayable as error:
                 self._techniques.mark_unused("graph", str(error))
-            else:
-                self._graphs.add(key, graph)
-                self.captures += 1
-                self._tapes_without_graph = max(self._tapes_without_graph - 1, 0)
-                return graph
         return self._run_once(deferred, forward, mark)
 
     def _run_once(self, deferred: Deferred, forward: Forward, mark: Mark | None) -> Outcome:
@@ -172,11 +195,14 @@ class TapeRunner:
             inputs = [inp.on(self._device) for inp in deferred.inputs]
             return self._fwd_bwd.run(lambda: forward(inputs), mark=mark or no_mark)
 
-    def _capture(self, updates: bool, deferred: Deferred, forward: Forward, mark: Mark) -> CapturedGraph:
-        """Probe, warm up and capture the tape, undoing each run.
+    def _capture(
+        self, key: Hashable, deferred: Deferred, forward: Forward, make: Callable[[WarmupResult], G]
+    ) -> G:
+        """Probe and warm up the tape, have `make` capture it, and cache the graph. Each run is undone.
 
         Raises NotReplayable if it cannot be done.
         """
+        self._graphs.require_room()
         probe, inputs = self._probe(deferred), deferred.inputs
         static = capture.StaticInputs(inputs, probe, self._device)
         if not static.match(inputs):
@@ -189,27 +215,36 @@ class TapeRunner:
                 warmup = capture.warm_up(self._fwd_bwd, forward, inputs, static, probe)
         reason = warmup.unsupported_reason
         if not reason:
-            update, accumulates = None, self._accumulates and "update" in self._techniques
-            if accumulates:
-                unused = _why_not_summed(warmup)
-            else:
-                update, unused = self._update_in_graph(warmup, probe.effects, updates)
             del probe
-            mark("warm-up")
             try:
                 with undone():
-                    graph = CapturedGraph(
-                        self._fwd_bwd, forward, inputs, warmup, update, accumulates and not unused, mark
-                    )
+                    graph = make(warmup)
             except Exception as error:
                 self._graphs.clear()  # their memory pool may be unusable
                 if not (reason := failure_reason.not_capturable(error)):
                     raise
             else:
-                graph.unused["update"] = unused
+                self._graphs.add(key, graph)
+                self.captures += 1
+                self._tapes_without_graph = max(self._tapes_without_graph - 1, 0)
                 return graph
         self.give_up_graphs(reason)
         raise NotReplayable(reason)
+
+    def _whole_graph(
+        self, updates: bool, deferred: Deferred, forward: Forward, mark: Mark, warmup: WarmupResult
+    ) -> CapturedGraph:
+        """Capture the forward and the backward pass, with the update if that can be part of it."""
+        update, accumulates = None, self._accumulates and "update" in self._techniques
+        if accumulates:
+            unused = _why_not_summed(warmup)
+        else:
+            update, unused = self._update_in_graph(warmup, updates)
+        mark("warm-up")
+        sums = accumulates and not unused
+        graph = CapturedGraph(self._fwd_bwd, forward, deferred.inputs, warmup, update, sums, mark)
+        graph.unused["update"] = unused
+        return graph
 
     def _probe(self, deferred: Deferred) -> Probe:
         """Probe the tape for a capture, since another batch may take other branches within the same tape.
@@ -237,9 +272,7 @@ class TapeRunner:
         self._techniques.disable(["graph"], reason)
         self.drop_graphs()
 
-    def _update_in_graph(
-        self, warmup: WarmupResult, effects: SideEffectProbe, updates: bool
-    ) -> tuple[Update | None, str | None]:
+    def _update_in_graph(self, warmup: WarmupResult, updates: bool) -> tuple[Update | None, str | None]:
         """Returns the update to capture and None, or None and why `optimizer.step()` must run instead."""
         if self._optimizer is None or "update" not in self._techniques:
             return None, None
@@ -251,8 +284,7 @@ class TapeRunner:
             return None, NO_GRADIENT
         if reason := adam.unsupported_reason(self._optimizer, dtypes):
             return None, reason
-        # The backward pass may read a weight that is used twice after the first of its gradients.
-        ready = {param for param in warmup.from_one_matmul & stepped if effects.uses(param) <= 1}
+        ready = warmup.ready_early & stepped
         fused = ready & warmup.fusable if "fuse" in self._techniques else set()
         optimizer = adam.GraphedAdam(self._optimizer, dtypes, fused)
         early = EarlyUpdate(ready, optimizer.launch, fused, optimizer.launch_fused)

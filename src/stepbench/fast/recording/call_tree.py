@@ -106,6 +106,24 @@ class CallTree:
         self._require_room()
         return Recording(self.probe(), calls, self._device)
 
+    def appended(
+        self, calls: Sequence[Call], call: Call, inputs: Sequence[Input], length: int | None
+    ) -> Call:
+        """Record a call of our own after these, unless that has been done. It may raise NotReplayable."""
+        key = call.function, call.operands
+        known = calls[-1].following.get(key)
+        if found := known and known.versions.at(length):
+            return found
+        recording = Recording(self.probe(), calls, self._device)
+        try:
+            recording.add(call, inputs, ())
+        finally:
+            recording.undo()
+        if call.unsupported_reason:
+            raise call.unsupported_reason
+        calls[-1].following.setdefault(key, call).versions.add(length, call)
+        return call
+
     def record_at(self, length: int, calls: Sequence[Call], inputs: Sequence[Input]) -> None:
         """Probe a tape with inputs of another length, unless that has been done.
 

@@ -29,7 +29,7 @@ from stepbench.compat.pytree import tree_leaves
 from stepbench.fast.compiler.regions import Outside
 from stepbench.fast.recording import torch_functions
 from stepbench.fast.recording.call_tree import CallTree, Recording
-from stepbench.fast.recording.guards import Guard, Guards, passes_state_to_children
+from stepbench.fast.recording.guards import Guard, Guards, may_get_hidden_state
 from stepbench.fast.recording.interception import RUN, Interception
 from stepbench.fast.recording.placeholder import has_attributes
 from stepbench.fast.recording.probe import ChangesState, NeedsPython, TakesGradients, UserCodeReached
@@ -178,8 +178,7 @@ class Deferral:
 
         Otherwise return RUN, so that its Python runs.
         """
-        callers = self._interception.callers
-        guards = self._tree.guards_of(module, any(map(passes_state_to_children, callers)))
+        guards = self._tree.guards_of(module, may_get_hidden_state(module, self._interception.callers))
         if guards is None:
             return RUN
         result = self._defer_guarded(guards, module, args, kwargs)

@@ -14,10 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from stepbench.base.errors import UnsupportedError
+from stepbench.compat import hf
 from stepbench.compat.modules import has_backward_hooks
 from stepbench.fast.recording.dynamo_guards import DynamoTracer, Untraceable
 from stepbench.fast.recording.placeholder import WORKAROUND, Placeholder
-from stepbench.introspection.structure import transformers_models
+from stepbench.introspection.structure import is_transformers_model, transformers_models
 from stepbench.runtime.state.python_state import PythonState
 from stepbench.runtime.user_code import MODEL_LIBRARIES, Functions, is_library, package_of
 
@@ -208,9 +209,12 @@ class Guards:
         return guard
 
 
-def passes_state_to_children(module: nn.Module) -> bool:
-    """Whether the module is from a model library, and so may pass hidden state to its submodules.
+def may_get_hidden_state(module: nn.Module, callers: list[nn.Module]) -> bool:
+    """Whether a caller is from a model library, and so may pass the module more than its arguments.
 
-    transformers does so through context variables, to collect its layers' outputs.
+    transformers does so through a context variable, to collect its layers' outputs. A whole model of its own
+    is called without that, as when TRL calls a language model's backbone.
     """
-    return package_of(type(module).__module__) in MODEL_LIBRARIES
+    if not any(package_of(type(caller).__module__) in MODEL_LIBRARIES for caller in callers):
+        return False
+    return not (is_transformers_model(module) and hf.is_known_not_to_collect())

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from stepbench.compat.autograd_graph import without_activations
 from stepbench.fast.recording.guards import Guard
 from stepbench.fast.recording.host_syncs import SyncRecorder
 from stepbench.fast.recording.placeholder import has_attributes
@@ -102,7 +103,7 @@ class Probe:
             stack.enter_context(torch.autograd.set_multithreading_enabled(False))
             stack.enter_context(same_under_capture(self._drop_masks))
             if not self._keep_activations:
-                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, _not_kept))
+                stack.enter_context(without_activations(_not_kept))
             yield
 
 

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from stepbench.base.errors import UnsupportedError
+from stepbench.compat.autograd_graph import without_activations
 from stepbench.compat.dispatch import TorchDispatchMode, disable_current_modes, storage_id
 from stepbench.fast.ops.packing import OFFSET_KEYWORDS, BlockCall, around_blocks, map_arguments
 from stepbench.fast.recording.deferral import Deferred
@@ -251,7 +252,7 @@ class Trials(abc.ABC):
                 stack.callback(Snapshot([] if state else written, self._device, state).restore)
             stack.enter_context(torch.compiler.set_stance("force_eager"))
             stack.enter_context(same_under_capture(drop_masks=as_eager))
-            stack.enter_context(torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda kept: kept))
+            stack.enter_context(without_activations())
             stack.enter_context(replaced(functional, "dropout", lambda input, *_, **__: input))
             stack.enter_context(around_blocks(self._blocks, self._in_place_of_block))
             stack.enter_context(self._patches())

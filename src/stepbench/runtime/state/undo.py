@@ -1,7 +1,8 @@
 """Undoing the effects of a pass, after a warm-up or a failure."""
 
+import contextlib
 import random
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 import torch
@@ -41,6 +42,17 @@ class Snapshot:
         torch.set_rng_state(self._cpu)
         if self._gpu is not None:
             torch.cuda.set_rng_state(self._gpu, self._device)
+
+    @contextlib.contextmanager
+    def generator_rewound(self) -> Iterator[None]:
+        """Put the device's generator into the saved state, for the context only."""
+        on_gpu = self._gpu is not None
+        with torch.random.fork_rng([self._device] if on_gpu else []):
+            if self._gpu is None:
+                torch.set_rng_state(self._cpu)
+            else:
+                torch.cuda.set_rng_state(self._gpu, self._device)
+            yield
 
 
 def put_back(values: dict[Tensor, Tensor]) -> None:

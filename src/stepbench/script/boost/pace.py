@@ -4,9 +4,11 @@ import enum
 import statistics
 import time
 from collections import deque
+from typing import NamedTuple
 
 import torch
 
+from stepbench.script.boost.first_uses import FirstUses, Stall, total_ms
 from stepbench.script.timeline.clock import Clock
 from stepbench.script.timeline.segments import Segment
 
@@ -26,6 +28,16 @@ class Stage(enum.Enum):
     SLOWER = enum.auto()
 
 
+class _Step(NamedTuple):
+    """A step whose time may not be known yet."""
+
+    segment: Segment
+    stage: Stage | None  # None for a warm-up step
+    was_preparing: bool
+    was_boosted: bool
+    stalls: list[Stall]
+
+
 class Pace:
     """Times each step on the GPU's own timeline, without waiting for the GPU."""
 
@@ -40,8 +52,9 @@ class Pace:
         self._engaged_ms: list[float] = []  # the first of both kinds, which are what is judged
         self.trusts_first_steps = True  # False if they may have been compiling
         self._preparing_ms: list[float] = []
-        self._clock, self._pending = Clock(), deque[tuple[Segment, Stage | None, bool, bool]]()
+        self._clock, self._pending = Clock(), deque[_Step]()
         self._steps_in_stage, self._is_judged = 0, False
+        self.first_uses = FirstUses()
 
     def end_step(self, device: torch.device, was_preparing: bool, was_boosted: bool) -> None:
         """Note an update. `was_preparing` says that its step has checked, compiled or captured."""
@@ -49,9 +62,8 @@ class Pace:
             self._clock.follow(device)
         self._clock.end(step := Segment("other"))
         warmup = {Stage.OBSERVING: 1, Stage.COMPARING: _WARMUP_STEPS}.get(self.stage, 0)
-        self._pending.append(
-            (step, self.stage if self._steps_in_stage >= warmup else None, was_preparing, was_boosted)
-        )
+        stage = self.stage if self._steps_in_stage >= warmup else None
+        self._pending.append(_Step(step, stage, was_preparing, was_boosted, self.first_uses.take()))
         self.updates, self._steps_in_stage = self.updates + 1, self._steps_in_stage + 1
         ends_comparison = (
             self.stage is Stage.COMPARING and self._steps_in_stage == _WARMUP_STEPS + _STEPS_TO_JUDGE
@@ -74,8 +86,8 @@ class Pace:
     def collect(self, wait: bool) -> None:
         """Take in the times of the steps that the GPU has finished."""
         self._clock.collect(wait)
-        while self._pending and (ms := self._pending[0][0].ms) is not None:
-            _, stage, was_preparing, was_boosted = self._pending.popleft()
+        while self._pending and (ms := self._pending[0].segment.ms) is not None:
+            _, stage, was_preparing, was_boosted, stalls = self._pending.popleft()
             if stage is Stage.BOOSTED and was_preparing:
                 self._preparing_ms.append(ms)
             elif stage is Stage.BOOSTED:
@@ -84,7 +96,7 @@ class Pace:
                 self.boosted_steps += was_boosted
                 self.idle_steps += not was_boosted
             elif stage in (Stage.OBSERVING, Stage.COMPARING):
-                self.plain_ms.append(ms)
+                self.plain_ms.append(ms - total_ms(stalls))
 
     def preparing_s(self) -> float:
         """What the steps that checked, compiled or captured took beyond as many steps as written."""

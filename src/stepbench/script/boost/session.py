@@ -93,7 +93,8 @@ class Session:
             try:
                 layers = session._layers_to_boost(self, args, kwargs)
                 if layers is None:
-                    return original(self, *args, **kwargs)
+                    with session.trainings[-1].timing_as_written((args, kwargs)):
+                        return original(self, *args, **kwargs)
                 return session.trainings[-1].call(
                     layers, lambda: original(self, *args, **kwargs), args, kwargs
                 )
@@ -239,6 +240,8 @@ class Session:
         A model that has outlived an optimizer before is kept, since it would be compiled again each time.
         """
         training = self.trainings[-1]
+        if self._thread is None:  # the session has ended, and Python may have cleared this module's globals
+            return
         if threading.get_ident() != self._thread or self._is_inside or training.pace.stage is Stage.OBSERVING:
             return
         if self._released.isdisjoint(training.modes) and (

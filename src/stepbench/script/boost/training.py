@@ -81,6 +81,14 @@ class Training:
             if any(uncompiled(layer) is not layer or vars(layer).get(COMPILED_CALL) for layer in layers):
                 self.pace.trusts_first_steps = False
 
+    def timing_as_written(self, arguments: Any) -> contextlib.AbstractContextManager[None]:
+        """The context for a call that runs as written. A script's own compiled model is not patched."""
+        pace, is_on_gpu = self.pace, self._device.type == "cuda"
+        is_timed = pace.stage in (Stage.OBSERVING, Stage.COMPARING) and not self.is_over
+        if is_timed and is_on_gpu and pace.trusts_first_steps and torch.is_grad_enabled():
+            return pace.first_uses.timing(arguments)
+        return contextlib.nullcontext()
+
     def note_call_without_gradients(self, model: nn.Module) -> None:
         if model not in self.modes and model not in self._called:
             return

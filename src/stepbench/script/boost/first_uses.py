@@ -1,0 +1,79 @@
+"""Timing what attention costs only at the first use of a shape, so that a step's usual time can leave it out.
+
+cuDNN builds a plan for each new shape, in the forward and in the backward pass. That takes from 0.1 to 4 s.
+With ragged batches nearly every early step pays it, and hardly any step of a long run.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from stepbench.introspection.trees import tensors_in
+from stepbench.runtime.patching import replaced
+
+Stall = list[Any]  # the CUDA events before and after it
+
+
+class FirstUses:
+    """Records events around SDPA's first forward pass and first backward pass with each shape."""
+
+    def __init__(self) -> None:
+        self._seen: set[Hashable] = set()
+        self._stalls: list[Stall] = []
+
+    def timing(self, arguments: Any) -> contextlib.AbstractContextManager[None]:
+        """The context for a model's call. It patches nothing for known shapes."""
+        if not self._is_new(("model", _shapes(arguments))):
+            return contextlib.nullcontext()
+        timed = functools.partial(self._attend, functional.scaled_dot_product_attention)
+        return replaced(functional, "scaled_dot_product_attention", timed)
+
+    def take(self) -> list[Stall]:
+        """The stalls since this was last called."""
+        stalls, self._stalls = self._stalls, []
+        return stalls
+
+    def _is_new(self, key: Hashable) -> bool:
+        is_new = key not in self._seen
+        self._seen.add(key)
+        return is_new
+
+    def _attend(self, attend: Callable[..., Tensor], /, *args: Any, **kwargs: Any) -> Tensor:
+        if torch.compiler.is_compiling():
+            return attend(*args, **kwargs)
+        shapes = _shapes((args, kwargs))
+        self._begin(("forward", shapes))
+        result = attend(*args, **kwargs)
+        self._end()
+        if result.grad_fn and ("backward", shapes) not in self._seen:
+            result.grad_fn.register_prehook(lambda _: self._begin(("backward", shapes)))
+            result.grad_fn.register_hook(lambda *_: self._end())
+        return result
+
+    def _begin(self, key: Hashable) -> None:
+        if self._is_new(key) and not torch.cuda.is_current_stream_capturing():
+            self._stalls.append([_now()])
+
+    def _end(self) -> None:
+        if self._stalls and len(self._stalls[-1]) == 1:
+            self._stalls[-1].append(_now())
+
+
+def _shapes(arguments: Any) -> Hashable:
+    return tuple(tensor.shape for tensor in tensors_in(arguments) if not tensor.is_nested)
+
+
+def _now() -> Any:
+    event = torch.cuda.Event(enable_timing=True)
+    event.record()
+    return event
+
+
+def total_ms(stalls: list[Stall]) -> float:
+    """How long these took on the GPU's timeline, as far as it has got."""
+    return sum(stall[0].elapsed_time(stall[1]) for stall in stalls if len(stall) == 2 and stall[1].query())
