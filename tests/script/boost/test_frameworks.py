@@ -253,7 +253,9 @@ def test_trl_with_its_defaults(gpu, tmp_path, kind):
         return logged(trainer), weights(trainer.model)
 
     row = same(train)
-    assert {"graph", "unpad", "compile"} <= used(row) and row.check.verdict == "match", row.observed
+    # DPOTrainer sets up checkpointing anew in each step, which no graph survives.
+    expected = {"graph", "unpad", "compile"} if kind == "sft" else {"compile"}
+    assert expected <= used(row) and row.check.verdict == "match", row.observed
 
 
 def test_an_accelerate_loop_with_a_classifier(gpu):

@@ -16,7 +16,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from stepbench.base.errors import UnsupportedError
 from stepbench.compat import autograd_graph
@@ -52,8 +51,8 @@ def _stand_in_loss(own: Tensor | None, *outputs: Tensor) -> Tensor:
     for output in outputs:
         if own is not None and output.shape[:2] == own.shape[:2]:
             output = output * own.view(*own.shape[:2], *[1] * (output.ndim - 2))
-        terms.append(functional.leaky_relu(output.float(), 0.5).square().sum())
-    return sum(terms[1:], terms[0]) / 1024  # small enough for fp16's gradients
+        terms.append((output.float() + output.float().relu()).square().sum())
+    return sum(terms[1:], terms[0]) / 4096  # small enough for fp16's gradients
 
 
 class _Pass(NamedTuple):
