@@ -1,5 +1,7 @@
 """A script that needs values before its `backward` gets the model's two passes as separate graphs."""
 
+import functools
+
 import pytest
 import torch
 from boosting import (
@@ -46,37 +48,85 @@ class Layer(nn.Module):
         return x + self.drop(self.up(x).tanh())
 
 
-class TwoHeads(nn.Module):
-    def __init__(self, device, dropout=0.0):
+class Model(nn.Module):
+    def __init__(self, device, returns=lambda features, logits: logits):
         super().__init__()
-        self.layers = nn.Sequential(Layer(dropout), Layer(dropout))
-        self.first, self.second = nn.Linear(8, 3), nn.Linear(8, 3)
+        self.layers, self.first = nn.Sequential(Layer(0.0), Layer(0.0)), nn.Linear(8, 3)
+        self.unused, self.returns = nn.Linear(8, 3), returns
+        self.log_scale = nn.Parameter(torch.zeros(()))
+        self.shift = torch.zeros(3, device=device, requires_grad=True)  # trained, but no parameter
         self.to(device)
 
     def forward(self, x):
         x = self.layers(x)
-        return self.first(x), self.second(x)
+        return self.returns(x, self.first(x) * self.log_scale.exp() + self.shift)
 
 
-def two_heads(device, backward=lambda loss, **_: loss.backward()):
-    """The second head joins the loss in some steps only. The loss of the step before is still alive."""
-    model, seen = TwoHeads(device), []
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, weight_decay=0.5)
+def reading_loop(device, backward=lambda loss, **_: loss.backward()):
+    """The loss of the step before is still alive at the model's call."""
+    model, seen = Model(device), []
+    optimizer = torch.optim.SGD([*model.parameters(), model.shift], 0.05, weight_decay=0.5)
     for step, (x, y) in enumerate(points(device, STEPS)):
-        first, second = model(x)
-        seen.append(first.sum().item())
-        loss = functional.cross_entropy(first.mul_(2), y) + (second.square().mean() if step % 3 == 1 else 0)
+        logits = model(x)
+        seen.append(logits.sum().item())
+        loss = functional.cross_entropy(logits.mul_(2), y)
         seen.append(backward(loss=loss, step=step, model=model, x=x, optimizer=optimizer))
-        seen.append(model.second.weight.grad is None)
         optimizer.step()
         optimizer.zero_grad()
-    return [value for value in seen if value is not None], weights(model)
+    return [value for value in seen if value is not None], weights(model), model.shift.detach()
 
 
-def test_an_output_that_the_loss_ignores_gives_no_gradient(gpu, replays):
-    row = same(lambda: two_heads(gpu))
+def test_exactly_the_leaves_that_eager_reaches_are_trained(gpu, replays):
+    row = same(lambda: reading_loop(gpu))
     assert {"graph", "compile"} <= used(row) and row.check.verdict == "match"
     assert replays == ["forward", "backward"] * 5  # one is the trial against a plain pass
+
+
+def test_a_teacher_without_gradients_may_be_the_last_call(gpu, replays):
+    def train():
+        model = Model(gpu)
+        optimizer = sgd(model)
+        for x, _ in points(gpu, STEPS):
+            logits = model(x)
+            with torch.no_grad():
+                target = model(x + 1)
+            (loss := functional.mse_loss(logits, target)).item()
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(model)
+
+    assert "graph" in used(same(train, UNCOMPILED)) and replays
+
+
+def test_a_model_with_two_differentiable_outputs_is_not_split(gpu, replays):
+    """As one node, the features would get no gradient from the logits."""
+
+    def train():
+        model, seen = Model(gpu, lambda *both: both), []
+        optimizer = sgd(model)
+        for x, y in points(gpu, STEPS):
+            features, logits = model(x)
+            (loss := functional.cross_entropy(logits, y)).item()
+            features.retain_grad()
+            loss.backward()
+            seen.append(features.grad)
+            optimizer.step()
+        return seen, weights(model)
+
+    assert "one output with a gradient" in why_not(same(train, UNCOMPILED), "graph") and not replays
+
+
+def test_a_script_that_clamps_a_parameter_before_backward_is_not_split(gpu, replays):
+    def backward(loss, model, step, first=0, **_):
+        with torch.no_grad():
+            model.log_scale.clamp_(-0.01, 0.01) if step >= first else None
+        loss.backward()
+
+    same(lambda: reading_loop(gpu, backward), UNCOMPILED)
+    assert not replays
+    with pytest.raises(UnsupportedError, match="writes into a parameter"):
+        boosted(lambda: reading_loop(gpu, functools.partial(backward, first=7)), UNCOMPILED)
 
 
 @pytest.mark.parametrize("side", ["left", "right"])
@@ -106,12 +156,12 @@ def test_a_late_backward_pass_gets_its_own_activations_back(gpu, replays):
         if step < 7:
             return loss.backward()
         x.new_ones((), requires_grad=True).backward()  # ends the pass, without reaching the model
-        other = model(x + 1)[0]
+        other = model(x + 1)
         waiting.append(other.sum().item())
         other.square().mean().backward()
         return loss.backward()
 
-    same(lambda: two_heads(gpu, backward), UNCOMPILED)
+    same(lambda: reading_loop(gpu, backward), UNCOMPILED)
     assert replays[-5:] == ["forward", "forward", "backward", "forward", "backward"]
 
 
@@ -124,7 +174,7 @@ def test_a_script_that_first_keeps_its_graph_or_takes_gradients_late(gpu, replay
                 loss.backward()
         return found
 
-    same(lambda: two_heads(gpu, backward), UNCOMPILED)
+    same(lambda: reading_loop(gpu, backward), UNCOMPILED)
     assert replays[-4:] == ["forward", "backward", "forward", "backward"]
 
 
@@ -135,7 +185,7 @@ def test_a_late_second_derivative_is_an_error(gpu):
         loss.backward()
 
     with pytest.raises(UnsupportedError, match="second derivative"):
-        boosted(lambda: two_heads(gpu, backward), UNCOMPILED)
+        boosted(lambda: reading_loop(gpu, backward), UNCOMPILED)
 
 
 def test_a_model_that_updates_buffers_runs_by_blocks(gpu, replays):
@@ -145,12 +195,12 @@ def test_a_model_that_updates_buffers_runs_by_blocks(gpu, replays):
 
 def test_a_hook_on_a_gradients_accumulator_keeps_being_called(gpu):
     def train():
-        model, calls = TwoHeads(gpu), []
+        model, calls = Model(gpu), []
         node = torch.autograd.graph.get_gradient_edge(model.first.weight).node
         node.register_hook(lambda *_: calls.append(1))
         optimizer = sgd(model)
         for x, _ in points(gpu, STEPS):
-            sum(model(x)).mean().backward()
+            model(x).mean().backward()
             optimizer.step()
         return len(calls), weights(model)
 

@@ -51,7 +51,6 @@ class ScriptEngine(Engine):
         self.fwd_bwd.like_eager = LikeEager(random=self._config.gpu is None, autograd=True)
         self._blocks = Blocks(self.fwd_bwd, self.checks, on_check)
         self._whole = Tapes(self.fwd_bwd, self._tapes, self._planner, self.checks, self._before_check)
-        self._split = SplitPasses(self.fwd_bwd, self._tapes, self._whole)
         self._on_check = on_check
         self._compiled_in_place = [
             part for part in self._config.model.modules() if vars(part).get(COMPILED_CALL)
@@ -63,6 +62,7 @@ class ScriptEngine(Engine):
         self._postponed: Callable[[], postponed.Postponement | None] = lambda: None
         self.host_copies, self.grad_buffer = HostCopies(self._device), self._whole.grad_buffer
         self.memory = GraphMemory(self._config, self._tapes, self.grad_buffer)
+        self._split = SplitPasses(self.fwd_bwd, self._tapes, self._whole, self.memory)
         self.has_replayed = False  # in the latest pass
         self._waiting_ddp: list[Any] = []  # wrappers that have yet to learn which parameters the loss uses
         self._is_real = False  # a forward pass since the latest backward pass has run on real tensors
@@ -153,12 +153,12 @@ class ScriptEngine(Engine):
             yield
             return
         self.close()
+        self._split.note_backward()
         with self.without_own_compile(), self._blocks.backward():
             yield
         if self._is_split and accumulates:
             self._is_real = self._is_split = False
             self._count_pass(is_whole=False)
-            self.memory.after_pass(is_split=True)
         elif self._is_real and accumulates:
             self._is_real = False
             for name in _OF_PASSES.difference(TECHNIQUES_OF_BLOCKS):
@@ -235,7 +235,7 @@ class ScriptEngine(Engine):
                 return replayed
             reason = f"{reason}, and {replayed}"
         elif not disables:
-            will_split = self._split.note_cut_short(deferred.calls, reason)
+            will_split = self._split.note_cut_short(deferred, reason)
         self._note_fruitless(reason)
         self._tapes.end_call()
         # It may be the only such pass, for a rare log line or a cache that fills. Compiling would not pay.

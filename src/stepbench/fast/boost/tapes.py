@@ -45,7 +45,7 @@ class Refusal(Exception):
     """The tape cannot run as a whole. Nothing has changed, so it can still run as it is written."""
 
 
-class LastingRefusal(Refusal):
+class StillNeeded(Refusal):
     """A refusal that holds for every batch, so it is remembered."""
 
 
@@ -106,7 +106,7 @@ class Tapes:
             try:
                 planned = self._check(step, planned)
             except Refusal as error:
-                known.update({path: str(error)} if isinstance(error, LastingRefusal) else {})
+                known.update({path: str(error)} if isinstance(error, StillNeeded) else {})
                 raise
             known[path := self._path(step, planned[1])] = None
         if refusal := known[path]:
@@ -174,7 +174,7 @@ class Tapes:
         freed = set(filter(autograd_graph.saves_tensors, nodes))
         others = (value for slot, value in values.items() if slot != step.loss)
         if any(freed.isdisjoint(autograd_graph.upstream([value.grad_fn])) for value in others):
-            raise LastingRefusal(_STILL_NEEDED)
+            raise StillNeeded(_STILL_NEEDED)
         return autograd_graph.dtypes([values[step.loss]])
 
     @contextlib.contextmanager

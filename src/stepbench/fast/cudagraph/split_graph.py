@@ -13,40 +13,41 @@ from torch import Tensor
 from stepbench.base.errors import UnsupportedError
 from stepbench.fast.cudagraph.capture import BRANCH_CHANGED, Forward, WarmupResult
 from stepbench.fast.forward_backward import ForwardBackward, Outcome
-from stepbench.fast.ops.gradients import Gradients, GradsByParam
+from stepbench.fast.ops.gradients import Gradients
 from stepbench.fast.ops.lazy_logits import with_real_logits
 from stepbench.fast.recording.host_syncs import SyncPlayer
 from stepbench.fast.recording.tape import Input, Tape
 from stepbench.runtime.patching import replaced
 from stepbench.runtime.state.undo import Snapshot
 
+_BUFFER = -1  # its key among a pass's extras, where the outputs have their slots
 _TOLERANCE = 0.05  # relative, between two runs of the same kernels. Other dropout masks give far more
 
 
-class _GivenGradients(torch.autograd.Function):
-    """A stand-in for the loss, whose backward pass hands each output the gradient in its buffer."""
+class _GivenGradient(torch.autograd.Function):
+    """A stand-in for the loss, whose backward pass hands the output the gradient in a buffer."""
 
     @staticmethod
-    def forward(ctx: Any, buffers: list[Tensor], *outputs: Tensor) -> Tensor:
-        ctx.buffers = buffers
-        return outputs[0].new_zeros((), dtype=torch.float32)
+    def forward(ctx: Any, output: Tensor, buffer: Tensor) -> Tensor:
+        ctx.buffer = buffer
+        return output.new_zeros((), dtype=torch.float32)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        return None, *ctx.buffers
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, None]:
+        return ctx.buffer, None
 
 
 def without_loss(tape: Tape, slots: Sequence[int]) -> Forward:
-    """A forward pass for a tape that ends with these outputs.
+    """A forward pass for a tape that ends with these outputs, of which one needs a gradient.
 
-    Its extras are the outputs by slot, and a buffer of zeros for each one's gradient by `~slot`.
+    Its extras are the outputs by slot, and a buffer of zeros for that gradient.
     """
 
     def forward(inputs: Sequence[Tensor]) -> tuple[Tensor, dict[int, Tensor]]:
         values = with_real_logits(tape.run(inputs, slots), "the script")
-        trained = {slot: value for slot, value in values.items() if value.requires_grad}
-        buffers = {~slot: torch.zeros_like(value) for slot, value in trained.items()}
-        return _GivenGradients.apply(list(buffers.values()), *trained.values()), values | buffers
+        (output,) = (value for value in values.values() if value.requires_grad)
+        buffer = torch.zeros_like(output)
+        return _GivenGradient.apply(output, buffer), values | {_BUFFER: buffer}
 
     return forward
 
@@ -76,7 +77,10 @@ class SplitGraph:
         (self._forward, self._backward), outcome = gpu.capture_parts(record)
         self.unused = outcome.unused
         self._values = {slot: gpu.borrow(value) for slot, value in outcome.extras.items()}
-        self._gradients = {param: gpu.borrow(gradient) for param, gradient in outcome.gradients.items()}
+        self._buffer = self._values.pop(_BUFFER)
+        # Other leaves are new in each pass, as the embeddings are under LoRA with checkpointing.
+        self.leaves = [leaf for leaf in outcome.gradients if leaf in warmup.gradient_dtypes]
+        self._gradients = [gpu.borrow(outcome.gradients[leaf]) for leaf in self.leaves]
 
     def matches(self, inputs: Sequence[Input]) -> bool:
         return self._warmup.allows(inputs, self._device)
@@ -87,19 +91,18 @@ class SplitGraph:
         self._forward()
         for advance_rng in self._warmup.cpu_rng_calls:
             advance_rng()
-        return {slot: value for slot, value in self._values.items() if slot >= 0}
+        return self._values
 
-    def backward(self, of_outputs: dict[int, Tensor], random_state: Snapshot) -> GradsByParam:
-        """Replay the backward pass. The gradients are valid until any graph's next replay.
+    def backward(self, gradient: Tensor, random_state: Snapshot) -> list[Tensor]:
+        """Replay the backward pass. The gradients of `leaves` are valid until any graph's next replay.
 
-        `random_state` is the one before `forward`, from which a checkpoint draws its dropout masks again. A
-        gradient may be smaller than its output, and the rest is then zero.
+        `random_state` is the one before `forward`, from which a checkpoint draws its dropout masks again. The
+        gradient may be smaller than the output, and the rest is then zero.
         """
-        for slot, gradient in of_outputs.items():
-            corner(self._values[~slot], gradient.shape).copy_(gradient)
+        corner(self._buffer, gradient.shape).copy_(gradient)
         with random_state.generator_rewound():
             self._backward()
-        return dict(self._gradients)
+        return self._gradients
 
     def agrees_with(self, fwd_bwd: ForwardBackward, forward: Forward, inputs: Sequence[Input]) -> bool:
         """Whether the two replays give the gradients of one plain pass, with dropout on.
@@ -107,22 +110,21 @@ class SplitGraph:
         That rests on how torch hands random numbers to graphs, so it is tried and not assumed.
         """
         before = Snapshot([], self._device, None)
-        outputs = self.forward(inputs)
-        seeds = {slot: value.sin() / value.numel() ** 0.5 for slot, value in outputs.items()}
-        seeds = {slot: seed for slot, seed in seeds.items() if ~slot in self._values}
-        found = self.backward(seeds, before)
+        seed = torch.randn_like(self._buffer) / self._buffer.numel() ** 0.5
+        before.restore()
+        self.forward(inputs)
+        found = self.backward(seed, before)
         before.restore()
 
         def seeded() -> tuple[Tensor, dict[int, Tensor]]:
             loss, values = forward([given.on(self._device) for given in inputs])
-            for slot, seed in seeds.items():
-                values[~slot].copy_(seed)
+            values[_BUFFER].copy_(seed)
             return loss, values
 
         expected = fwd_bwd.run(seeded).gradients
         before.restore()
-        pairs = [(found[param].float(), gradient) for param, gradient in expected.items() if param in found]
-        errors = torch.stack([torch.stack([(a - b).norm(), b.float().norm()]) for a, b in pairs]).norm(dim=0)
+        pairs = [(a.float(), expected[leaf].float()) for a, leaf in zip(found, self.leaves, strict=True)]
+        errors = torch.stack([torch.stack([(a - b).norm(), b.norm()]) for a, b in pairs]).norm(dim=0)
         return bool(errors[0] <= _TOLERANCE * errors[1])
 
 

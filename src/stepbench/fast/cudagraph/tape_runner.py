@@ -152,6 +152,8 @@ class TapeRunner:
         key = (deferred.key, SplitGraph)
         if (graph := self._graphs.find(key, deferred.inputs)) is None:
             self._before_pass()
+            if "graph" not in self._techniques:
+                raise NotReplayable(self._techniques.reasons()["graph"])
             forward = without_loss(Tape(deferred.calls, self._device), deferred.wanted)
             make = functools.partial(SplitGraph, self._fwd_bwd, forward, deferred.inputs)
             graph = self._capture(key, deferred, forward, make)
