@@ -292,7 +292,8 @@ def test_dynamo_does_the_same_as_unwatched(loops):
 def test_a_gpu_loses_only_the_wait_that_it_stands_idle_for(loops):
     assert phases(loops["gpu_ahead"]) == [[16, 10, 20, 5, 0]] * 5
     assert {round(step.host_data_ms) for step in steps(loops["gpu_ahead"])} == {50}
-    assert steps(loops["gpu_ahead"])[-1][-3:] == (1, 2, 3)
+    last = steps(loops["gpu_ahead"])[-1]
+    assert (last.live_bytes, last.peak_bytes, last.reserved_bytes) == (1, 2, 3)
     assert {tuple(step[1:]) for step in phases(loops["gpu_evaluation"])} == {(10, 20, 5, 0)}
 
 

@@ -26,6 +26,7 @@ from stepbench.axes import (
 )
 from stepbench.axes.base import EVERYTHING, Axis
 from stepbench.base.redaction import masked
+from stepbench.base.script_command import is_script
 
 if TYPE_CHECKING:
     from stepbench.results.row import Variant
@@ -85,7 +86,9 @@ def uses_compiler(variant: Variant) -> bool:
 
 
 def group_key(model: str, variant: Variant) -> tuple[object, ...]:
-    """Return a key that is equal for rows which are compared with each other."""
+    """Return a key that is equal for rows which are compared with each other. All scripts are."""
+    if is_script(model):
+        return ("script",)
     return (model, *(variant.get(name) for name, axis in AXES.items() if axis.separates))
 
 

@@ -162,7 +162,7 @@ def listed(raw: object) -> list[Any]:
     return items
 
 
-def assignments(raw: object) -> dict[str, list[Any]]:
+def assignments(raw: object, value_of: Callable[[str], Any] = literal) -> dict[str, list[Any]]:
     """Parse `KEY=V1,V2` entries, or a mapping, into the values to try for each key."""
     found: dict[str, list[Any]] = {}
     for entry in raw if isinstance(raw, list | tuple) else [raw]:
@@ -174,7 +174,7 @@ def assignments(raw: object) -> dict[str, list[Any]]:
             raise UsageError(f"{entry!r} is not of the form KEY=VALUE.")
         for key, given in entry.items():
             values = (
-                [literal(item) for item in comma_list(given)] if isinstance(given, str) else listed(given)
+                [value_of(item) for item in comma_list(given)] if isinstance(given, str) else listed(given)
             )
             for value in values:
                 require_shallow(value, f"the value of {key}")

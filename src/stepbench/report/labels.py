@@ -9,6 +9,7 @@ from stepbench.axes import AXES, group_key
 from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.base.numbers import format_number
 from stepbench.base.redaction import without_secrets
+from stepbench.base.script_command import is_script
 from stepbench.results.results import Results
 from stepbench.results.row import Row, Speedup, Timing, Variant
 
@@ -114,7 +115,8 @@ class Labels:
         if all(row.variant.get("fullgraph") for row in compiled):
             self._varying.discard(("fullgraph", "fullgraph"))
         self._between_groups = self._differing(rows) - self._varying
-        self._many_models = len({row.model for row in rows}) > 1
+        self._scripts = list(dict.fromkeys(row.model for row in rows if is_script(row.model)))
+        self._many_models = len({row.model for row in rows}) > 1 and not self._scripts
 
     def _differing(self, rows: Sequence[Row]) -> set[tuple[str, str]]:
         """Return the (axis, key) pairs that have more than one value among the rows."""
@@ -133,9 +135,10 @@ class Labels:
 
     def variant(self, row: Row) -> str:
         """Name the row by the values that vary within groups."""
-        return " ".join(
+        terms = [
             _term(*column, text) for column, text in self._texts[row.id].items() if column in self._varying
-        )
+        ]
+        return " ".join([row.model, *terms] if len(self._scripts) > 1 else terms)
 
     def group(self, row: Row, without: str = "") -> str:
         """Name the row's group by its model and full shape, optionally without one axis."""
@@ -146,7 +149,8 @@ class Labels:
             and axis != without
             and (text != AXES[axis].default or (axis, axis) in self._between_groups)
         ]
-        return ", ".join([row.model, *shape, *self._terms(row, self._between_groups.__contains__)])
+        model = f"{len(self._scripts)} scripts" if len(self._scripts) > 1 else row.model
+        return ", ".join([model, *shape, *self._terms(row, self._between_groups.__contains__)])
 
     def short_group(self, row: Row) -> str:
         """Name the row's group by only what differs from the other groups."""

@@ -96,7 +96,7 @@ def _measured_row_notes(row: Row, labels: Labels) -> Iterator[str]:
     if row.compilation and row.compilation.cold_s is not None:
         breaks, steps = row.compilation.graph_breaks, row.compilation.break_even_steps
         compiled = row.compilation.graphs > 0
-        verb = "traced" if row.variant["compile"] == "fx" else "captured"
+        verb = "traced" if row.variant["compile"] == "fx" else "boost was ready" if row.watch else "captured"
         parts = [
             f"{'compiled' if compiled else verb} in {format_number(row.compilation.cold_s)} s",
             f"{breaks or 'no'} graph break{'' if breaks == 1 else 's'}" if compiled else "",

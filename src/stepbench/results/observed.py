@@ -13,7 +13,7 @@ class Observed(TypedDict, total=False):
     model_class: str
     task: str
     inputs: dict[str, list[int]]
-    """The shape of each tensor in the batch. With --lengths, in the largest."""
+    """The shape of each tensor in the batch. With --lengths, or for a script, in the largest."""
     batches: int
     """With --lengths, the batches in a cycle. Each sample of a time is the mean over one cycle."""
     padding: float
@@ -95,6 +95,8 @@ class Observed(TypedDict, total=False):
     host: str
     optimizers: list[str]
     """In `watch`, the classes of the script's optimizers."""
+    precision: str
+    """For a script, the precision that its first step was seen to run in."""
     devices: list[str]
     """In `watch`, the devices that hold trained parameters."""
 

@@ -186,6 +186,9 @@ class Process(Record):
     optimizer_ms: list[float] | None = None
     data_ms: list[float] | None = None
     other_ms: list[float] | None = None
+    samples_per_step: float | None = None
+    """For a script, the mean over this process's steps, as is the next field."""
+    tokens_per_step: float | None = None
     updates: int | None = None
     """The number of timed steps in which the optimizer really updated the parameters."""
     other_cpu_cores: float | None = None

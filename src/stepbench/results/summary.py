@@ -23,6 +23,11 @@ def has_periodic_cost(row: Row) -> bool:
     return len(row.processes) > 1 and _uneven(row)
 
 
+def goes_by_the_mean(row: Row) -> bool:
+    """Whether throughput uses the mean step. A script's does, since its batches differ in their work."""
+    return row.watch is not None or has_periodic_cost(row)
+
+
 def mean_step_ms(row: Row) -> float:
     return statistics.geometric_mean(statistics.fmean(process.step_ms) for process in row.processes)
 
@@ -36,7 +41,7 @@ def startup_s(process: Process) -> float:
 def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
     """Fill in the row's times, rates, MFU, energy and compile times, in place."""
     row.step_ms = rule.timing([process.step_ms for process in row.processes])
-    for phase in PHASES:
+    for phase in (*PHASES, "data", "other"):
         samples = [getattr(process, f"{phase}_ms") for process in row.processes]
         setattr(row, f"{phase}_ms", rule.timing(samples) if all(samples) else None)
     row.interval = "across-processes" if len(row.processes) > 1 else "within-process"
@@ -52,8 +57,12 @@ def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
         )
     elif _uneven(row):
         row.warnings.append(f"{_UNEVEN_WARNING} More rounds would show whether that is the machine's doing.")
-    row.samples_per_s = row.samples_per_step / seconds if row.samples_per_step else None
-    row.tokens_per_s = row.tokens_per_step / seconds if row.tokens_per_step else None
+    if row.watch:
+        seconds = mean_step_ms(row) / 1000
+    for unit in ("samples", "tokens"):
+        counted = [getattr(process, f"{unit}_per_step") for process in row.processes]
+        per_step = statistics.geometric_mean(counted) if all(counted) else getattr(row, f"{unit}_per_step")
+        setattr(row, f"{unit}_per_s", per_step / seconds if per_step else None)
     row.tflops_per_s = row.flops_per_step / seconds / 1e12 if row.flops_per_step else None
     peak = peak_tflops(device_name, row.observed.get("computes_in") or row.variant.get("precision"))
     row.mfu = row.tflops_per_s / peak / len(row.ranks or [row]) if row.tflops_per_s and peak else None

@@ -66,6 +66,8 @@ class Watch(Record):
     """The total time of the compiling steps."""
     peak_with_evaluation_bytes: int | None = None
     """The GPU's peak, where evaluation took it above the row's."""
+    gpu_busy: float | None = None
+    """The mean share of the time in which the GPU ran a kernel of any process, according to NVML."""
     gpu_growth: Growth | None = None
     host_growth: Growth | None = None
     straggler: Straggler | None = None

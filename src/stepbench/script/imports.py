@@ -15,6 +15,10 @@ def after_import(name: str, action: Callable[[], object]) -> None:
     """Call `action` right after the module is first imported, or now if it already has been."""
     if name in sys.modules:
         action()
+    elif waiting := [
+        finder for finder in sys.meta_path if isinstance(finder, _Finder) and finder.name == name
+    ]:
+        waiting[0].actions.append(action)
     else:
         sys.meta_path.insert(0, _Finder(name, action))
 
@@ -23,11 +27,11 @@ class _Finder:
     """An import hook that delegates to the normal finders, and wraps the loader that they return."""
 
     def __init__(self, name: str, action: Callable[[], object]) -> None:
-        self._name, self._action = name, action
+        self.name, self.actions = name, [action]
         self._asking = False
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
-        if name != self._name or self._asking:
+        if name != self.name or self._asking:
             return None
         self._asking = True
         try:
@@ -39,7 +43,7 @@ class _Finder:
         return spec
 
     def _follow(self, loader: Any) -> None:
-        """Run the action once the loader has executed the module.
+        """Run the actions, in their order, once the loader has executed the module.
 
         Finding the module is not enough: libraries look torch up just to learn whether it is installed.
         """
@@ -49,6 +53,7 @@ class _Finder:
             loader.exec_module(module)
             if self in sys.meta_path:
                 sys.meta_path.remove(self)
-                self._action()
+                for action in self.actions:
+                    action()
 
         loader.exec_module = exec_module

@@ -4,6 +4,7 @@ import atexit
 import json
 import os
 import sys
+import traceback
 from typing import TYPE_CHECKING
 
 from stepbench.base.errors import summary
@@ -11,24 +12,46 @@ from stepbench.script.boost import lifetime
 from stepbench.script.channel import Channel
 from stepbench.script.imports import after_import
 from stepbench.spec.boost_orders import BOOST_ORDERS, BoostOrders
-from stepbench.spec.watch_protocol import ORDERS, Orders
+from stepbench.spec.watch_protocol import ORDERS, PROTECTION, Orders, Protection
 
 if TYPE_CHECKING:
+    from stepbench.script.boost.reporting import StepReporter
     from stepbench.script.hooks.session import Session
 
 
 def start() -> None:
     """Read the parent's instructions from the environment, and hook torch once the script imports it."""
+    is_protected = PROTECTION in os.environ
+    refuses_native_writes = is_protected and _protect(Protection(*json.loads(os.environ[PROTECTION])))
     if BOOST_ORDERS in os.environ:
         lifetime.start(boost_orders := BoostOrders(*json.loads(os.environ.pop(BOOST_ORDERS))))
         _restore_python_path(boost_orders.python_path)
-        return
-    orders = Orders(*json.loads(os.environ.pop(ORDERS)))
-    _restore_python_path(orders.python_path)
-    process = _Process(orders)
-    os.register_at_fork(after_in_child=process.forget)
-    atexit.register(process.end)
-    after_import("torch", process.attach)
+    elif ORDERS in os.environ:  # otherwise this is a subprocess of a protected script
+        orders = Orders(*json.loads(os.environ.pop(ORDERS)))
+        if not is_protected:
+            _restore_python_path(orders.python_path)
+        process = _Process(orders, refuses_native_writes)
+        os.register_at_fork(after_in_child=process.forget)
+        atexit.register(process.end)
+        after_import("torch", process.attach)
+
+
+def _protect(protection: Protection) -> bool:
+    """Keep this process from changing the user's work. Returns whether that covers native code too."""
+    try:
+        from stepbench.script.protection.overlay import Overlay
+        from stepbench.script.protection.redirect import redirect
+        from stepbench.script.protection.refusal import refuse_writes_outside
+        from stepbench.script.protection.services import silence_services
+
+        overlay = Overlay(*protection)
+        is_complete = refuse_writes_outside([protection.scratch, *protection.writable])
+        redirect(overlay)
+        silence_services()
+    except BaseException:  # Python would only print an error in sitecustomize, and then run the script
+        traceback.print_exc()
+        os._exit(1)
+    return is_complete
 
 
 def _restore_python_path(path: str | None) -> None:
@@ -41,24 +64,39 @@ def _restore_python_path(path: str | None) -> None:
 class _Process:
     """The pipe and the session of the watched process."""
 
-    def __init__(self, orders: Orders) -> None:
+    def __init__(self, orders: Orders, refuses_native_writes: bool) -> None:
         self._orders, self._channel = orders, Channel(orders.pipe)
         self._session: Session | None = None
         self._forked = False
-        self._channel.send("started")
+        self._reporter: StepReporter | None = None
+        self._boost = lifetime.start(BoostOrders([], None, [""])) if orders.boosts else None
+        self._channel.send("started", {"refuses_native_writes": refuses_native_writes})
 
     def attach(self) -> None:
         if self._forked:
             return
         try:
-            from stepbench.script.hooks.install import install
-            from stepbench.script.hooks.session import Session
-
-            orders = self._orders
-            self._session = Session(self._channel.send, orders.steps, orders.warmup, orders.is_rank)
-            install(self._session)
+            self._attach()
         except Exception as error:  # it must not look like a failure of the script's own import
             self._channel.send("warning", f"stepbench could not attach to torch: {summary(error)}")
+
+    def _attach(self) -> None:
+        from stepbench.script.hooks.install import install
+        from stepbench.script.hooks.session import Session
+
+        orders, send, steps, after_step = self._orders, self._channel.send, self._orders.steps, None
+        if orders.inspects and steps:
+            from stepbench.script.inspection import ExtraStep
+
+            steps, after_step = steps + 1, ExtraStep(send, steps).after_step
+        if self._boost is None:
+            self._session = Session(send, steps, orders.warmup, orders.is_rank)
+            self._session.after_step = after_step
+            install(self._session)
+        elif self._boost.session and steps:
+            from stepbench.script.boost.reporting import StepReporter
+
+            self._reporter = StepReporter(self._boost.session, send, steps, orders.warmup, after_step)
 
     def forget(self) -> None:
         """Stop watching in a forked child, such as a data loader's worker."""
@@ -72,6 +110,9 @@ class _Process:
             return
         if self._session:
             self._session.finish()
+        if self._boost and self._reporter:
+            self._reporter.finish()
+            self._channel.send("boosted", self._boost.results().rows[-1].model_dump(mode="json"))
         error = getattr(sys, "last_value", None)
         self._channel.send(
             "ended", {"exception": error and summary(error, 200), "torch": "torch" in sys.modules}

@@ -4,9 +4,12 @@ import atexit
 import contextlib
 import os
 import sys
-from typing import NoReturn
+from collections.abc import Callable
+from typing import Any, NoReturn
 
 import psutil
+
+from stepbench.spec.watch_protocol import Topic
 
 
 class StepsDone(SystemExit):
@@ -18,6 +21,13 @@ class StepsDone(SystemExit):
 
 def descendants() -> list[int]:
     return [process.pid for process in psutil.Process().children(recursive=True)]
+
+
+def stop(send: Callable[[Topic, Any], None]) -> NoReturn:
+    """Tell the parent that the steps are done, and end the script."""
+    send("processes", descendants())
+    send("stopping", None)
+    raise StepsDone(0)
 
 
 def exit_now() -> NoReturn:

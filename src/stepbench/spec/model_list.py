@@ -10,6 +10,7 @@ from stepbench.base import parse
 from stepbench.base.errors import UsageError, unknown
 from stepbench.base.files import read_text
 from stepbench.base.limits import DEEPEST, LONGEST_LINE, MAX_ROWS, TYPED_FILE_BYTES, BeyondLimit, too_deep
+from stepbench.base.script_command import is_script
 from stepbench.spec.adapters import ADAPTER_CONFIG
 from stepbench.spec.model_spec import ModelSpec, parse_model
 from stepbench.spec.suites import SUITES
@@ -73,6 +74,8 @@ def _entries(
 
 
 def _entry(text: str, folder: Path) -> ModelSpec:
+    if is_script(text):  # a number at its end is an argument
+        return dataclasses.replace(parse_model(text, folder), listed=True)
     batch = None
     if (found := _WITH_BATCH.fullmatch(text)) and not _is_model_folder(text, folder):
         try:

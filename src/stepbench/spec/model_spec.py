@@ -2,23 +2,28 @@
 
 import contextlib
 import importlib.util
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
+from stepbench.base import script_command
 from stepbench.base.errors import UsageError, nearest, unknown
 from stepbench.spec.adapters import ADAPTER_CONFIG, read_adapter
 from stepbench.spec.presets import ALIASES, PRESETS, TIMM, find_preset
 
 FORMS = (
     "MODEL is a preset (see `stepbench models`), a Hub id such as org/name, a model folder, a config.json, "
-    "hf:Class, timm:name, torchbench:name, a function such as file.py:build, or a list such as @models.txt."
+    "hf:Class, timm:name, torchbench:name, a function such as file.py:build, a script such as train.py, "
+    "or a list such as @models.txt."
 )
 
 # "name" is a transformers class or a timm model, which only those libraries can tell.
-Kind = Literal["preset", "hub", "folder", "config", "hf", "timm", "torchbench", "function", "name", "invalid"]
+Kind = Literal[
+    "preset", "hub", "folder", "config", "hf", "timm", "torchbench", "function", "script", "name", "invalid"
+]
 _PREFIXES: dict[str, Kind] = {"hf": "hf", "timm": "timm", "torchbench": "torchbench"}
 
 
@@ -30,6 +35,7 @@ class ModelSpec:
     kind: Kind
     location: str  # a name within its kind, or an absolute path. For an invalid line of a list, the reason
     function: str | None = None
+    arguments: tuple[str, ...] = ()  # of a script, with their `{key}`s
     listed: bool = False  # it is from a list, so a problem with it fails only its rows
     batch: int | None = None  # the batch size that its list gives
     keeps_dtype: bool = False  # a function's 16-bit weights set the row's precision, since no flag does
@@ -56,6 +62,8 @@ def parse_model(text: str, folder: Path | None = None) -> ModelSpec:
         return ModelSpec(preset, "preset", preset)
     prefix, _, rest = (part.strip() for part in text.partition(":"))
     try:
+        if script_command.is_script(text) and not os.path.isdir(_find(text, folder)):  # noqa: PTH112
+            return _script(text, folder)
         if text and (path := _find(text, folder)).exists():
             return _local(text, path)
         if ":" in text and prefix.lower() in _PREFIXES:
@@ -68,7 +76,7 @@ def parse_model(text: str, folder: Path | None = None) -> ModelSpec:
         if isinstance(error, UsageError):
             raise
         raise UsageError(f"cannot read {text}: {getattr(error, 'strerror', error)}") from None
-    if text.startswith((".", "/", "~")) or text.endswith((".json", ".py")):
+    if text.startswith((".", "/", "~")) or text.endswith(".json"):
         raise _missing(Path(text).expanduser())
     if re.fullmatch(r"[\w.-]+/[\w.-]+", text):
         owner, _, name = text.partition("/")
@@ -89,8 +97,6 @@ def _local(text: str, path: Path) -> ModelSpec:
         if not ((path / "config.json").is_file() or (path / ADAPTER_CONFIG).is_file()):
             raise UsageError(f"the folder {text} has no config.json. {FORMS}")
         return with_adapter(ModelSpec(text, "folder", str(path.absolute())), path)
-    if path.suffix == ".py":
-        raise UsageError(f"name the function that builds the model, as in {text}:build.")
     if path.suffix in (".txt", ".csv"):
         raise UsageError(f"a list of models is given as @{text}.")
     return ModelSpec(text, "config", str(path.absolute()))
@@ -131,6 +137,17 @@ def named_base(spec: ModelSpec) -> ModelSpec:
         f"{spec.name} is a LoRA adapter for {name}, which has no config.json here. Correct "
         f"base_model_name_or_path in its {ADAPTER_CONFIG}, or name the base model and add --train lora:RANK."
     )
+
+
+def _script(text: str, folder: Path | None) -> ModelSpec:
+    name, arguments = script_command.split(text)
+    if not (path := _find(name, folder)).is_file():
+        if re.match(r"(\S*/)?(python[\d.]*|torchrun|accelerate|deepspeed)\s", name):
+            raise UsageError(
+                f"name the script without {name.split()[0]}. stepbench starts it as one process."
+            )
+        raise _missing(path)
+    return ModelSpec(text, "script", str(path.absolute()), arguments=tuple(arguments))
 
 
 def _function(text: str, folder: Path | None) -> ModelSpec:

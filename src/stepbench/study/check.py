@@ -24,6 +24,7 @@ import numpy as np
 from stepbench.axes import optimizer, preserved, row_id
 from stepbench.axes.parallel import has_ranks
 from stepbench.axes.phases import OPTIMIZER_ALONE
+from stepbench.base.script_command import is_script
 from stepbench.results.differences import BY_QUANTITY, describe, error_ratio, percent, same_start
 from stepbench.results.row import SINGLE_PROCESS, Check, Difference, Fingerprint, Row, Variant
 from stepbench.results.sketch_table import decode
@@ -49,6 +50,8 @@ def _comparable_variant(row: Row) -> Variant:
 
 def has_reference(row: Row, group: Sequence[Row]) -> bool:
     """Whether the row has anything to be compared with. If not, no fingerprint is taken."""
+    if is_script(row.model):  # `boost` checks itself, within the script's process
+        return False
     if row.variant["phases"] == OPTIMIZER_ALONE:
         return bool(row.variant["optimizer_impl"] != "loop")
     return has_ranks(row.variant) or any(other is not row and _in_common(other, row) for other in group)

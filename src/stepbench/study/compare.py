@@ -7,7 +7,7 @@ close together in every round, so pairing them by round cancels most of the mach
     speedup  = exp(mean(d))
     interval = exp(mean(d) ± t * stdev(d) / sqrt(rounds))
 
-A time is the process's median step, or its mean if either row has a periodic cost. Work is the tokens or
+A time is the process's median step, or its mean for a script or a periodic cost. Work is the tokens or
 samples per step, so a speedup is a ratio of throughputs. `Rule` in results/stats.py chooses Student's t and
 turns the interval into a verdict: `same` if it lies within ±2%, else `faster` or `slower` if it excludes 1,
 else `unclear`.
@@ -18,23 +18,38 @@ from collections.abc import Sequence
 
 from stepbench.axes.optimizer import IMPLEMENTATIONS
 from stepbench.axes.parallel import rank_count
-from stepbench.results.row import PHASES, Comparison, Row, Scaling
+from stepbench.results.row import PHASES, Comparison, Process, Row, Scaling
 from stepbench.results.stats import MIN_ROUNDS, SAME_WITHIN, Rule, log_time, rounds_to_settle
-from stepbench.results.summary import has_periodic_cost, startup_s
+from stepbench.results.summary import goes_by_the_mean, startup_s
+
+_UNKNOWN_WORK = (
+    "the samples in a step could not be counted for both rows, so their step times say nothing of throughput. "
+    "They are counted from a DataLoader's batches, or from a model's token ids or images."
+)
 
 
 def log_ratios(baseline: Row, row: Row, phase: str = "step", before: float = math.inf) -> list[float]:
     """Return log(row's throughput / baseline's) for each round before `before` in which both ran."""
-    theirs = {process.round: getattr(process, f"{phase}_ms") for process in baseline.processes}
-    work = math.log(_work_ratio(baseline, row))
-    by_mean = has_periodic_cost(baseline) or has_periodic_cost(row)
-    return [
-        log_time(theirs[process.round], by_mean) - log_time(samples, by_mean) + work
-        for process in row.processes
-        if process.round < before
-        and theirs.get(process.round)
-        and (samples := getattr(process, f"{phase}_ms"))
-    ]
+    theirs = {process.round: process for process in baseline.processes}
+    by_mean = goes_by_the_mean(baseline) or goes_by_the_mean(row)
+    found = []
+    for process in row.processes:
+        other, samples = theirs.get(process.round), getattr(process, f"{phase}_ms")
+        if other and samples and process.round < before and (reference := getattr(other, f"{phase}_ms")):
+            work = (
+                _work_of_scripts(baseline, row, other, process) if row.watch else _work_ratio(baseline, row)
+            )
+            if work:
+                found.append(log_time(reference, by_mean) - log_time(samples, by_mean) + math.log(work))
+    return found
+
+
+def _work_of_scripts(baseline: Row, row: Row, theirs: Process, own: Process) -> float | None:
+    """Return a process's work per step over the baseline's in the same round, or None if that is unknown."""
+    for name in ("tokens_per_step", "samples_per_step"):
+        if getattr(own, name) and getattr(theirs, name):
+            return float(getattr(own, name) / getattr(theirs, name))
+    return 1.0 if (row.model, row.variant["set"]) == (baseline.model, baseline.variant["set"]) else None
 
 
 def _work_ratio(baseline: Row, row: Row) -> float:
@@ -73,7 +88,9 @@ def _comparison(baseline: Row, row: Row, rule: Rule) -> Comparison:
     )
     if row.memory.peak_bytes and baseline.memory.peak_bytes:
         comparison.memory_saved = 1 - row.memory.peak_bytes / baseline.memory.peak_bytes
-    if comparison.verdict == "unclear":
+    if row.watch and not _work_of_scripts(baseline, row, baseline.processes[0], row.processes[0]):
+        comparison.advice = _UNKNOWN_WORK
+    elif comparison.verdict == "unclear":
         comparison.advice = _advice(ratios, rule)
     return comparison
 
@@ -116,11 +133,20 @@ def _break_even(row: Row, group: Sequence[Row], rule: Rule) -> int | None:
     """
     impl = row.variant["optimizer_impl"]
     uncompiled = [
-        {**row.variant, "compile": "off", "fullgraph": False, "optimizer_impl": other}
+        {
+            **row.variant,
+            "compile": "off",
+            "fullgraph": row.variant["fullgraph"] and False,
+            "optimizer_impl": other,
+        }
         for other in (IMPLEMENTATIONS if impl == "compiled" else [impl])
         if other != "compiled"
     ]
-    twins = [other for other in group if other is not row and other.variant in uncompiled]
+    twins = [
+        other
+        for other in group
+        if other is not row and other.model == row.model and other.variant in uncompiled
+    ]
     twin = min(twins, key=lambda other: other.step_ms.median if other.step_ms else math.inf, default=None)
     if not (twin and twin.step_ms and row.step_ms and row.compilation and row.compilation.cold_s is not None):
         return None

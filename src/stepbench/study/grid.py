@@ -1,7 +1,6 @@
 """Expanding a request into its grid of rows."""
 
 import dataclasses
-import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -9,13 +8,14 @@ from typing import Literal
 from stepbench.axes import AXES, row_id
 from stepbench.axes.attention import allowed_kernels
 from stepbench.axes.base import KeyedAxis
-from stepbench.base.errors import NotForThisModel, UnsupportedError, UsageError, unknown
+from stepbench.base.errors import UsageError, unknown
 from stepbench.results.row import Row, Variant
-from stepbench.spec.job import Context, Facts, Outcome
+from stepbench.spec.job import Facts, Outcome
 from stepbench.spec.model_spec import ModelSpec
 from stepbench.spec.settings import flag
 from stepbench.study.probe import ProbedModel
 from stepbench.study.request import Request
+from stepbench.study.subjects import subject_of
 
 _CPU_SDPA = {"flash", "math"}  # the SDPA kernels that run on a CPU
 _WHY_UNUSED = {
@@ -69,23 +69,7 @@ def _variants(request: Request, model: ProbedModel, facts: Facts) -> Iterator[tu
     if model.failure:  # the probe failed, so no axis can be resolved
         yield {**dict.fromkeys(AXES), "batch": spec.batch}, model.failure
         return
-    contexts = [Context(spec.name, described, facts, frozenset(request.axes)) for described in model.facts]
-    for values in itertools.product(*(request.values(name) for name in AXES)):
-        asked = dict(zip(AXES, values, strict=True))
-        asked["batch"] = asked["batch"] or spec.batch
-        context = contexts[request.values("set").index(asked["set"])]
-        variant: Variant = {}
-        reason = context.model.unsupported
-        failure = Outcome(status="unsupported", reason=reason) if reason else None
-        for name, axis in AXES.items():
-            try:
-                variant[name] = axis.resolve(asked[name], asked | variant, context)
-            except (UsageError, UnsupportedError) as error:
-                if isinstance(error, UsageError) and not (spec.listed and isinstance(error, NotForThisModel)):
-                    raise UsageError(f"{flag(name)}: {error}") from None
-                variant[name] = asked[name]
-                failure = failure or Outcome(status="unsupported", reason=f"{flag(name)}: {error}")
-        yield variant, failure
+    yield from subject_of(spec).variants(spec, model.facts, request, facts)
 
 
 def _require_set_keys(request: Request, models: Sequence[ProbedModel]) -> None:
@@ -97,6 +81,10 @@ def _require_set_keys(request: Request, models: Sequence[ProbedModel]) -> None:
     for key in request.values("set")[0]:
         if key in known:
             continue
+        if request.has_scripts:
+            raise UsageError(
+                f'--set: no script has {{{key}}} among its arguments, as in "train.py --{key} {{{key}}}".'
+            )
         if key in AXES and AXES[key].separates:
             raise UsageError(f"--set: give {key} with {flag(key)}.")
         advice = "" if known else "The model has nothing to set."

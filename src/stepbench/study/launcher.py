@@ -15,7 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -78,13 +78,29 @@ class Launcher(contextlib.AbstractContextManager["Launcher"]):
             self._send({"modules": self._modules})
             self.start_method = self._receive()["start_method"]
         except _ServerGone:
-            log = _tail(self._temp_dir / LOG_FILE)
+            log = log_tail(self._temp_dir / LOG_FILE)
             self._stop()
             raise StepbenchError(f"importing torch crashed. Its last output:\n{log}") from None
 
     def is_cold(self, row_id: str) -> bool:
         """Whether the row's compiler caches are still empty."""
         return row_id not in self._warm
+
+    def compiler_caches(self, job: StepJob) -> dict[str, str]:
+        """The variables for a row's own caches, so that its compile time does not depend on other rows."""
+        cache = self._temp_dir / f"cache-{(getattr(job, 'cache', None) or job.id)[-10:]}"
+        self._warm.add(job.id)
+        return {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
+
+    @contextlib.contextmanager
+    def job_folder(self) -> Iterator[Path]:
+        """A temporary folder for a process that is no worker. The server deletes it if we are killed."""
+        if self._server is None:
+            self.preload([])
+        with tempfile.TemporaryDirectory(
+            prefix="job-", dir=self._temp_dir, ignore_cleanup_errors=True
+        ) as name:
+            yield Path(name)
 
     def run(self, job: Job, timeout: float) -> Outcome:
         """Run the job in a fresh process. The server first imports the job's task, if it has not yet."""
@@ -97,10 +113,7 @@ class Launcher(contextlib.AbstractContextManager["Launcher"]):
         (folder / JOB_FILE).write_text(job.model_dump_json(), encoding="utf-8")
         environment = {}
         if isinstance(job, StepJob):
-            # Each row has its own caches, so its compile time does not depend on the rows before it.
-            cache = self._temp_dir / f"cache-{(getattr(job, 'cache', None) or job.id)[-10:]}"
-            environment = {"TORCHINDUCTOR_CACHE_DIR": str(cache), "TRITON_CACHE_DIR": str(cache / "triton")}
-            self._warm.add(job.id)
+            environment = self.compiler_caches(job)
         elif getattr(job, "target", None):
             environment = {"CUDA_VISIBLE_DEVICES": ""}  # an estimate leaves real GPUs alone
         try:
@@ -199,13 +212,13 @@ def _read_outcome(job: Job, folder: Path, exit_code: int | None, timeout: float)
         # A full disk is not the row's fault. Failing the row would discard its rounds, even for --resume.
         if shutil.disk_usage(folder).free < _MIN_FREE_BYTES:
             raise StepbenchError(f"the disk of {tempfile.gettempdir()} is full. Make room, or set TMPDIR.")
-        outcome.log = _tail(folder / LOG_FILE) or None
+        outcome.log = log_tail(folder / LOG_FILE) or None
         hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
         outcome = hidden[1]
     return outcome
 
 
-def _tail(log: Path) -> str:
+def log_tail(log: Path) -> str:
     """Return the end of a log file, with secrets hidden."""
     try:
         with log.open("rb") as file:

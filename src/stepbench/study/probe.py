@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 from stepbench.axes import optimizer, train
 from stepbench.base.errors import StepbenchError, UsageError
-from stepbench.spec.job import Facts, MachineJob, ModelFacts, ModelJob, Outcome, task_module
+from stepbench.spec.job import Facts, MachineJob, ModelFacts, Outcome, task_module
 from stepbench.spec.model_spec import ModelSpec
 from stepbench.study.launcher import Launcher
 from stepbench.study.request import Request
+from stepbench.study.subjects import subject_of
 
 _MIN_TIMEOUT_S = 120.0  # a probe may download a config, so a short --timeout does not apply
 _TRANSFORMERS = ("transformers.modeling_utils", "transformers.modeling_layers", "stepbench.workloads.hf")
@@ -57,14 +58,7 @@ def _probe_model(spec: ModelSpec, request: Request, launcher: Launcher, timeout:
     """Describe one model in its own process, so that a crash does not affect a list's other models."""
     if spec.kind == "invalid":
         return ProbedModel(spec, [], Outcome(status="error", reason=spec.location))
-    job = ModelJob(
-        settings=request.settings,
-        model=spec,
-        sets=request.values("set"),
-        fed=request.command.runs_model,
-        target=request.target,
-    )
-    outcome = launcher.run(job, timeout)
+    outcome = subject_of(spec).describe(spec, request, launcher, timeout)
     if outcome.described is None:
         if not spec.listed:
             raise _error(outcome, spec.name)

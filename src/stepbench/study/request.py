@@ -9,7 +9,7 @@ from typing import Any
 
 from stepbench.axes import AXES
 from stepbench.axes.base import KeyedAxis
-from stepbench.base import gpus, parse
+from stepbench.base import gpus, parse, script_command
 from stepbench.base.errors import UsageError, unknown
 from stepbench.base.limits import require_small_grid
 from stepbench.spec.model_list import expand
@@ -17,6 +17,8 @@ from stepbench.spec.model_spec import ModelSpec
 from stepbench.spec.settings import SETTINGS, Settings, flag
 from stepbench.study.command import Command
 from stepbench.study.config_file import read_config
+
+_NOT_FOR_SCRIPTS = ("device", "seed", "weights", "trust_remote_code", "trace")
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,10 @@ class Request:
     def target(self) -> gpus.Target | None:
         """The GPU to simulate, or None if the command runs on a real device."""
         return gpus.target(self.settings.gpu, self.settings.gpu_memory) if self.command.simulated else None
+
+    @property
+    def has_scripts(self) -> bool:
+        return any(spec.kind == "script" for spec in self.models)
 
     @property
     def starts_ranks(self) -> bool:
@@ -91,6 +97,12 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
         parse.require_text(spec.location)
     require_small_grid([len(specs), *map(len, axes.values())])
     request = Request(command, specs, axes, Settings(**settings), auto_batch, tuple(map(str, models)))
+    if request.has_scripts:
+        if "set" in merged:  # a script gets each value as it was typed
+            by_source = (source["set"] for source in (in_file, given) if "set" in source)
+            typed = [parse.assignments(raw, script_command.value_of) for raw in by_source]
+            axes["set"] = AXES["set"].values({key: found[key] for found in typed for key in found})
+        _require_fit_for_scripts(request)
     if command.validate:
         resolve_name(command.validate)(request)
     if request.values("parallel") == ["none"] and request.values("world_size") != [1]:
@@ -99,6 +111,34 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
         raise UsageError("--resume needs --out, the file to continue from.")
     _forbid_overwriting_models(request)
     return request
+
+
+def _require_fit_for_scripts(request: Request) -> None:
+    """Reject what a script decides for itself, and a `{key}` that has no value."""
+    scripts = [spec for spec in request.models if spec.kind == "script"]
+    name = script_command.split(scripts[0].name)[0]
+    if not request.command.takes_scripts:
+        raise UsageError(
+            f"{request.command.name} takes no training script. Name the function that builds the model, "
+            f"as in {name}:build."
+        )
+    if other := next((spec for spec in request.models if spec.kind not in ("script", "invalid")), None):
+        raise UsageError(f"{name} is a script and {other.name} is not. Measure them in separate commands.")
+    changed = [key for key in _NOT_FOR_SCRIPTS if getattr(request.settings, key) != getattr(Settings, key)]
+    for key in [*(axis for axis in request.axes if axis not in ("compile", "set")), *changed]:
+        example = f'"{name} {flag(key)} {{{key}}}" --set {key}=A,B'
+        raise UsageError(f"{flag(key)} is for the script to decide. Pass it its own flag, as in {example}.")
+    if set(request.values("compile")) - {"off", "step"}:
+        raise UsageError(
+            "--compile takes off and step for a script, which is without and with boost. For torch.compile, "
+            f'pass the script its own flag, as in "{name} --compile {{c}}" --set c=A,B.'
+        )
+    for spec in scripts:
+        for key in script_command.keys_in(spec.arguments):
+            if key not in request.values("set")[0]:
+                raise UsageError(
+                    f"{{{key}}} has no value. Add --set {key}=A,B, or write {{{{{key}}}}} for the text itself."
+                )
 
 
 def _forbid_overwriting_models(request: Request) -> None:

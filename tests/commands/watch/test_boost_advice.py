@@ -5,11 +5,11 @@ import shlex
 import pytest
 from helpers import rendered
 
-from stepbench.commands.watch.step_totals import WatchedSteps
 from stepbench.commands.watch.study import WatchStudy
 from stepbench.results.watch import Watch
 from stepbench.spec.torchrun import Torchrun
 from stepbench.spec.watch_protocol import StepReport
+from stepbench.study.script.step_totals import WatchedSteps
 
 IN_THE_MODEL, WAITING = (1, 30, 60, 5, 4), (50, 15, 30, 3, 2)
 

@@ -9,13 +9,13 @@ import pytest
 from rich.console import Console
 
 from stepbench.commands.views import print_results
-from stepbench.commands.watch.growth import MemoryTrend
-from stepbench.commands.watch.step_totals import MAX_SAMPLES, WatchedSteps
 from stepbench.results.results import Results
 from stepbench.results.row import Row
 from stepbench.results.watch import Watch
 from stepbench.script.timeline.heap import Heap
 from stepbench.spec.watch_protocol import StepReport
+from stepbench.study.script.growth import MemoryTrend
+from stepbench.study.script.step_totals import MAX_SAMPLES, WatchedSteps
 
 MB = 10**6
 

@@ -7,13 +7,13 @@ import pytest
 from rich.console import Console
 
 from stepbench.commands.views import print_results
-from stepbench.commands.watch.step_totals import WatchedSteps
 from stepbench.commands.watch.stragglers import mark_stragglers
 from stepbench.results.consistency import problems
 from stepbench.results.results import Results
 from stepbench.results.row import Row
 from stepbench.results.watch import Watch
 from stepbench.spec.watch_protocol import STEP_PHASES, StepReport
+from stepbench.study.script.step_totals import WatchedSteps
 
 USUAL = {"data": 1, "forward": 30, "backward": 60, "optimizer": 5, "other": 4}
 

@@ -162,5 +162,7 @@ def test_the_store_gives_a_row_to_rank_0_or_says_that_it_is_late(capsys):
 def test_the_log_of_collectives_is_no_leak(tmp_path, bytes_per_step, verdict):
     study, _ = study_of(tmp_path, 0, "")
     for index in range(40):
-        study._receive("step", StepReport("measured", [1] * 5, 0, 0, 0, False, 1, 1, index * bytes_per_step))
+        study.report.receive(
+            "step", StepReport("measured", [1] * 5, 0, 0, 0, False, 1, 1, index * bytes_per_step)
+        )
     assert study.so_far().rows[0].watch.host_growth.verdict == verdict

@@ -11,7 +11,7 @@ from typing import NoReturn
 from stepbench.base.errors import UsageError
 from stepbench.spec.boost_orders import BOOST_ORDERS, BoostOrders, parse_without
 from stepbench.spec.settings import SETTINGS
-from stepbench.study import script_arguments
+from stepbench.study.script import arguments as script_arguments
 
 _FLAGS = ("--without", "--out")
 split_arguments = functools.partial(script_arguments.split, _FLAGS)
@@ -29,7 +29,7 @@ def execute(arguments: argparse.Namespace) -> NoReturn:
     """Replace this process by Python running the script, with our hooks to be installed."""
     from stepbench.report.labels import tell
     from stepbench.study.out_file import OutFile
-    from stepbench.study.script_process import with_startup
+    from stepbench.study.script.process import with_startup
 
     without = parse_without(arguments.without or ())
     try:

@@ -14,5 +14,6 @@ COMMAND = Command(
     axes=list(AXES),
     settings=[*_SETTINGS, *COMMON_SETTINGS],
     starts_ranks=True,
+    takes_scripts=True,
     example="stepbench run gpt2 --batch 8 --seq 512,1024 --attention eager,sdpa --out r.json",
 )

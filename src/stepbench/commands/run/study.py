@@ -19,6 +19,7 @@ from stepbench.study.launcher import Launcher, OutOfTime
 from stepbench.study.probe import preload_for_rows
 from stepbench.study.progress import Remaining
 from stepbench.study.run_state import RunState
+from stepbench.study.subjects import subject_of
 
 _PREFLIGHT_SHARE = 0.05  # of --time-limit
 
@@ -37,9 +38,10 @@ class RunStudy(GridStudy):
         self._listener.planned(state.rows)
         if self._settings.trace and (kept := sum(bool(row.processes) for row in state.rows)):
             self._listener.notice(f"--resume does not trace the {kept} rows that it keeps again.")
-        compiles = not self._settings.dry_run and any(uses_compiler(entry.variant) for entry in planned)
-        preload_for_rows(self._request, launcher, compiles)
-        self._preflight(launcher, facts, state)
+        if not self._request.has_scripts:  # they start as under `python`, and not from the fork server
+            compiles = not self._settings.dry_run and any(uses_compiler(entry.variant) for entry in planned)
+            preload_for_rows(self._request, launcher, compiles)
+            self._preflight(launcher, facts, state)
         if not self._settings.dry_run:
             self.results.environment["start_method"] = launcher.start_method
             self._run_rounds(launcher, state)
@@ -99,7 +101,8 @@ class RunStudy(GridStudy):
     def _run_process(self, launcher: Launcher, state: RunState, row: Row, round_index: int) -> None:
         """Time the row in one fresh process, then record and save the outcome."""
         start = time.monotonic()
-        outcome = launcher.run(self._job("time", launcher, state, row), self._settings.timeout)
+        job = self._job("time", launcher, state, row)
+        outcome = subject_of(job.model).run(job, launcher, self._settings.timeout)
         if outcome.bad_input and not state.planned[row.id].model.listed:
             self._input_errors.append(outcome.reason)
         state.record(row, round_index, outcome)

@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +10,7 @@ from stepbench.base import parse
 from stepbench.base.errors import UsageError
 from stepbench.spec.settings import SETTINGS, flag
 from stepbench.spec.watch_protocol import DEFAULT_WARMUP
-from stepbench.study import script_arguments
+from stepbench.study.script import arguments as script_arguments
 
 if TYPE_CHECKING:
     from stepbench.results.results import Results
@@ -32,7 +33,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
     script_arguments.describe(parser, "watch")
     for name, (_, metavar, help) in _OPTIONS.items():
         parser.add_argument(flag(name), metavar=metavar, help=help)
-    return [flag(name) for name in _OPTIONS]
+    parser.add_argument(
+        "--live", action="store_true", help="show the latest figures on the terminal's last line"
+    )
+    return [*map(flag, _OPTIONS), "--live"]
 
 
 def _option(arguments: argparse.Namespace, name: str) -> Any:
@@ -52,7 +56,7 @@ def execute(arguments: argparse.Namespace) -> int:
     from stepbench.commands.watch.ranks_study import watch_rank
     from stepbench.commands.watch.study import WatchStudy
     from stepbench.report.formats.wandb_log import log_or_warn, require_wandb
-    from stepbench.report.labels import tell
+    from stepbench.report.labels import notify, tell
     from stepbench.spec.torchrun import Torchrun
     from stepbench.study.out_file import OutFile
 
@@ -66,6 +70,9 @@ def execute(arguments: argparse.Namespace) -> int:
         raise UsageError(f"--out {path} is the script itself.")
     if project and is_rank_zero:
         require_wandb()
+    is_live = arguments.live and not torchrun and sys.stderr.isatty()
+    if arguments.live and not is_live and is_rank_zero:
+        notify("--live needs a terminal and a single process, so the figures come only at the end.")
     published: list[Results] = []
 
     def publish(results: "Results") -> None:
@@ -83,7 +90,7 @@ def execute(arguments: argparse.Namespace) -> int:
     if torchrun:
         own = watch_rank(study, torchrun, publish)
     else:
-        publish(own := study.run())
+        publish(own := study.run_live(sys.stderr.fileno()) if is_live else study.run())
     if project and is_rank_zero:  # only now, since a rank's script may outlast the report
         log_or_warn(published[0], project)
     watch = own.rows[0].watch

@@ -11,7 +11,7 @@ import threading
 from typing import Any
 
 from stepbench.base.child_processes import same_imports
-from stepbench.study.script_process import RELAYED
+from stepbench.study.script.process import RELAYED
 
 
 class RankRelay:

@@ -10,7 +10,7 @@ from stepbench.commands.watch.study import WatchStudy
 from stepbench.results.results import Results
 from stepbench.results.row import Row
 from stepbench.spec.torchrun import Torchrun
-from stepbench.study.script_process import GRACE_S
+from stepbench.study.script.process import GRACE_S
 
 _RELAY_START_S = 90  # to import torch and reach the store
 _NORMAL_WAIT_S = GRACE_S + 10  # for the other scripts to end, when all has gone well

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 
 from stepbench.base.numbers import format_number, size
 from stepbench.base.redaction import masked
-from stepbench.commands.watch.growth import LONG_RUN_STEPS, MIN_STEPS
-from stepbench.report.labels import duration
+from stepbench.report.labels import count, duration, grouped
 from stepbench.results.row import Row
 from stepbench.results.summary import UNEVEN
 from stepbench.results.watch import Growth, Watch
+from stepbench.study.script.growth import LONG_RUN_STEPS, MIN_STEPS
 
 _WORTH_ADVICE = 0.1  # of the step
 ACTIVITY = {
@@ -23,6 +23,32 @@ ACTIVITY = {
 
 def title(row: Row) -> str:
     return f"stepbench watch: {shlex.join([row.model, *masked(row.variant['set']['arguments'])])}"
+
+
+def work_notes(row: Row, watch: Watch) -> Iterator[tuple[str, str]]:
+    """Yield (topic, note) on the throughput, the batches, the model and the GPU's load."""
+    rates = [
+        (row.tokens_per_s, row.tokens_per_step, "tokens"),
+        (row.samples_per_s, row.samples_per_step, "samples"),
+    ]
+    if parts := [f"{count(rate)} {unit} a second ({each:,} a step)" for rate, each, unit in rates if rate]:
+        yield "throughput", f"{' and '.join(parts)}."
+    if (padding := row.observed.get("padding")) is not None:
+        yield "padding", f"{percent(padding)} of the positions. They do not count as tokens."
+    elif row.tokens_per_s:
+        yield "padding", "the model got no attention_mask, so any padding counts as tokens."
+    if inputs := row.observed.get("inputs"):
+        by_shape = grouped(("×".join(map(str, shape)), name) for name, shape in inputs.items())
+        shapes = (f"{', '.join(names)} {shape}" for shape, names in by_shape.items())
+        yield "inputs", f"at most {'; '.join(shapes)}."
+    if row.parameters:
+        trained = row.trainable_parameters or 0
+        share = "all" if trained == row.parameters else count(trained)
+        precision = f", in {row.observed['precision']}" if "precision" in row.observed else ""
+        yield "model", f"{count(row.parameters)} parameters, {share} of them trained{precision}."
+    load = [f"busy {percent(watch.gpu_busy)} of the time"] if watch.gpu_busy is not None else []
+    if load := [*load, *([f"drawing {format_number(row.power_w)} W"] if row.power_w else [])]:
+        yield "GPU", f"{', '.join(load)}."
 
 
 def phase_notes(watch: Watch) -> Iterator[tuple[str, str]]:
@@ -53,13 +79,13 @@ def steps(row: Row, watch: Watch) -> str:
     if len(optimizers) > 1:
         text += f", with {len(optimizers)} optimizers"
     excluded = [
-        f"{count:,} {what}"
-        for count, what in (
+        f"{number:,} {what}"
+        for number, what in (
             (watch.warmup_steps, "of warm-up"),
             (watch.compiling_steps, f"that compiled ({duration_text(watch.compiling_ms or 0)})"),
             (watch.skipped_steps, "that the loss scaler skipped"),
         )
-        if count
+        if number
     ]
     text += f". Excluded: {', '.join(excluded)}." if excluded else "."
     return f"{text} The script was stopped there." if watch.ending == "stopped" else text
@@ -90,7 +116,7 @@ def largest_shares(watch: Watch) -> str:
 
 
 def advice(row: Row, watch: Watch) -> Iterator[str]:
-    """Yield sentences on uneven steps, long evaluation, slow data loading and growing memory."""
+    """Yield sentences on uneven steps, long evaluation, slow data loading, padding and growing memory."""
     shares, mean = _shares(watch), watch.mean_step_ms or 0
     if shares and row.step_ms and mean > UNEVEN * row.step_ms.median:
         excess = {phase: (watch.mean_ms[phase] or 0) - getattr(row, f"{phase}_ms").median for phase in shares}
@@ -105,12 +131,24 @@ def advice(row: Row, watch: Watch) -> Iterator[str]:
     if shares.get("data", 0) >= _WORTH_ADVICE:
         yield (
             f"To shorten the {percent(shares['data'])} spent waiting for data, try more DataLoader workers, "
-            "persistent ones, or cheaper samples."
+            f"persistent ones, or cheaper samples.{_gain('Without that wait', shares['data'])}"
+        )
+    passes = shares.get("forward", 0) + shares.get("backward", 0)
+    if (wasted := passes * (row.observed.get("padding") or 0)) >= _WORTH_ADVICE:
+        yield (
+            f"{percent(row.observed['padding'])} of the positions are padding: batch examples of similar "
+            "lengths, pack them, or let stepbench boost skip it."
+            + _gain("If time follows the tokens", wasted)
         )
     for name, growth in (("GPU", watch.gpu_growth), ("Host", watch.host_growth)):
         if growth and growth.verdict == "growing":
             yield f"{name} memory grows with every step: look for tensors that are kept, such as losses."
             break
+
+
+def _gain(condition: str, share: float) -> str:
+    """A sentence on the speedup from saving this share of the step."""
+    return f" {condition}, training would be up to {1 / (1 - share):.1f}× as fast." if share < 0.99 else ""
 
 
 def _shares(watch: Watch) -> dict[str, float]:

@@ -60,6 +60,7 @@ def _columns(row: Row, watch: Watch) -> list[Column[str]]:
 
 def _notes(row: Row, watch: Watch) -> Iterator[tuple[str, str]]:
     yield "steps", words.steps(row, watch)
+    yield from words.work_notes(row, watch)
     yield from words.phase_notes(watch)
     if watch.evaluation_ms:
         yield "evaluation", f"{words.duration_text(watch.evaluation_ms)} in total, not counted in any step."

@@ -35,7 +35,7 @@ class Boost:
         self._orders, self._pid = orders, os.getpid()
         self._rank = int(rank) if (rank := os.environ.get("RANK", "")).isdigit() else None
         self._started = datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds")
-        self._session: Session | None = None
+        self.session: Session | None = None
         self._why_no_session = "the script did not import torch. Its subprocesses are not boosted"
         self._is_stopped = False
         atexit.register(self.stop)
@@ -63,7 +63,7 @@ class Boost:
             script,
             *arguments,
         ]
-        if self._session is None:
+        if self.session is None:
             from stepbench.results.boost import Boost as Summary
 
             blank.observed, blank.boost = (
@@ -74,7 +74,7 @@ class Boost:
             return results
         from stepbench.worker.machine import environment
 
-        trainings = self._session.trainings
+        trainings = self.session.trainings
         shown = [training for training in trainings if training.findings.is_decided]
         for at, training in enumerate(shown or [max(trainings, key=lambda training: training.pace.updates)]):
             results.rows.append(
@@ -107,10 +107,10 @@ class Boost:
         self._is_stopped = True
         _running.remove(self)
         atexit.unregister(self.stop)
-        if self._session:
+        if self.session:
             with contextlib.suppress(Exception):  # a forward pass that the script left unfinished may fail
-                self._session.end()
-        has_trained = self._session and any(t.pace.updates for t in self._session.trainings)
+                self.session.end()
+        has_trained = self.session and any(t.pace.updates for t in self.session.trainings)
         if self._rank or (multiprocessing.parent_process() and not has_trained):  # as a data loader's worker
             return
         self._print(self.summary())
@@ -138,7 +138,7 @@ class Boost:
             session = Session(self._orders.without, self._say)
             os.register_at_fork(after_in_child=session.forget)
             session.install()
-            self._session = session
+            self.session = session
         except Exception as error:  # it must not look like a failure of the script's own import
             self._why_no_session = (
                 f"stepbench could not attach to this release of torch: {summary(error, 200)}"

@@ -51,6 +51,7 @@ class Pace:
         self.idle_steps = 0  # that were to be boosted, but in which no technique ran
         self._engaged_ms: list[float] = []  # the first of both kinds, which are what is judged
         self.trusts_first_steps = True  # False if they may have been compiling
+        self.compares = True  # with more steps as written, unless the gain is clear
         self._preparing_ms: list[float] = []
         self._clock, self._pending = Clock(), deque[_Step]()
         self._steps_in_stage, self._is_judged = 0, False
@@ -80,7 +81,7 @@ class Pace:
         elif self.stage is Stage.BOOSTED and not self._is_judged and len(self._engaged_ms) >= _STEPS_TO_JUDGE:
             self._is_judged = True
             is_clear = statistics.median(self._engaged_ms) <= _CLEAR_GAIN * min(self.plain_ms)
-            if not (is_clear and self.trusts_first_steps):
+            if self.compares and not (is_clear and self.trusts_first_steps):
                 self._enter(Stage.COMPARING)
 
     def collect(self, wait: bool) -> None:

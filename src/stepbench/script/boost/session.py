@@ -44,12 +44,15 @@ class Session:
         self._others = weakref.WeakSet[Optimizer]()  # that have stepped since it did
         self._put_back: Callable[[], None] | None = None
         self._patches = contextlib.ExitStack()
+        # If set, they are told of each outermost call that the script makes, and of the end of each step.
+        self.on_call: Callable[[nn.Module, Any, Any], None] | None = None
+        self.on_step: Callable[[Training, Optimizer], None] | None = None
 
     def install(self) -> None:
         dynamo_hooks.never_compile(is_dynamo_compiling, nor_its_callees=True)
-        self._patch(nn.Module, "__call__", self._hook_modules)
-        self._patch(*patch_points.RUN_BACKWARD, self._hook_backward)
-        self._patch(nn.utils, "clip_grad_norm_", self._hook_clipping)
+        self.patch(nn.Module, "__call__", self._hook_modules)
+        self.patch(*patch_points.RUN_BACKWARD, self._hook_backward)
+        self.patch(nn.utils, "clip_grad_norm_", self._hook_clipping)
         self._patches.enter_context(register_optimizer_step_pre_hook(self._hooks[0]))
         self._patches.enter_context(register_optimizer_step_post_hook(self._hooks[1]))
         after_import("transformers.trainer", self._adapt_trainer)
@@ -58,7 +61,7 @@ class Session:
         if self._thread is not None:
             from stepbench.script.boost.trainer import TrainerAdapter
 
-            TrainerAdapter(self._patch, lambda: self.trainings[-1])
+            TrainerAdapter(self.patch, lambda: self.trainings[-1])
 
     def end(self) -> None:
         """Let all that follows run as written."""
@@ -70,7 +73,8 @@ class Session:
         """Ignore all events from now on, as in a forked child."""
         self._thread = None
 
-    def _patch(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+    def patch(self, owner: Any, name: str, wrap: Callable[[Any], Any]) -> None:
+        """Replace a function by `wrap(function)`, until the session ends."""
         original = getattr(owner, name)
         wrapper = functools.wraps(original)(wrap(original))
         dynamo_hooks.never_compile(wrapper, nor_its_callees=False)
@@ -108,6 +112,8 @@ class Session:
         training = self.trainings[-1]
         if (engine := training.engine) and engine.is_busy:
             return None
+        if self.on_call:
+            self.on_call(module, args, kwargs)
         if engine and not engine.is_recording:
             engine.close()
         model = (layers := layers_of(module))[-1]
@@ -219,6 +225,8 @@ class Session:
         if training.is_abandoned:
             training = self._begin_training()
         training.end_step(optimizer)
+        if self.on_step:
+            self.on_step(training, optimizer)
 
     def _is_ours(self, training: Training) -> bool:
         """Whether to act on an optimizer's step. One inside a backward pass may be in another thread."""

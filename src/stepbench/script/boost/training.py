@@ -54,6 +54,7 @@ class Training:
         self._preparations = self._checks_begun = self._checks_named = self._said_at = self._steps_unseen = 0
         self._work = 0  # the passes and updates so far in which a technique ran
         self.is_over = self.saw_models = False
+        self.was_preparing = False  # the latest step has checked, compiled or captured
 
     @property
     def is_boosted(self) -> bool:
@@ -143,7 +144,7 @@ class Training:
             params = (param for group in optimizer.param_groups for param in group["params"])
             self._device = next((param.device for param in params), self._device)
         if self.is_over:
-            self._steps_unseen += 1
+            self._steps_unseen, self.was_preparing = self._steps_unseen + 1, False
             return
         if self._device.type == "cuda" and torch.cuda.is_current_stream_capturing():
             self.stand_aside("the script captures its own CUDA graph")
@@ -157,7 +158,8 @@ class Training:
             self._work,
             self.findings.updates + (self.engine.boosted_passes if self.engine else 0),
         )
-        self.pace.end_step(self._device, self._preparations != before, was_boosted=self._work != work)
+        self.was_preparing = self._preparations != before
+        self.pace.end_step(self._device, self.was_preparing, was_boosted=self._work != work)
         if self.pace.stage is Stage.SLOWER:
             self.stand_aside(_SLOWER)
 

@@ -17,9 +17,15 @@ class Describer:
         self._send, self._warn = send, warn
         self.created: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.stepped: list[torch.optim.Optimizer] = []  # in the first step
-        # The outermost modules of a rank's first step, by id. They show whether it uses DDP or FSDP.
-        self.models: weakref.WeakValueDictionary[int, torch.nn.Module] | None = None
-        self.uses_bf16 = self.is_done = False
+        self._models = weakref.WeakValueDictionary[int, torch.nn.Module]()  # that the first step has called
+        self.dtypes: set[torch.dtype] = set()  # that it has computed in
+        self.is_done = False
+
+    def note_call(self, module: torch.nn.Module) -> None:
+        """Note an outermost call. Compiled code hides its dtypes from autograd, so autocast is noted too."""
+        self._models[id(module)] = module
+        kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda")) if torch.is_grad_enabled() else ()
+        self.dtypes.update(map(torch.get_autocast_dtype, kinds))
 
     def send(
         self, gpu: torch.device | None, accumulation: int | None, manual: Sequence[torch.Tensor]
@@ -30,11 +36,10 @@ class Describer:
         from stepbench.script.describe import describe
 
         optimizers, self.stepped = self.stepped or list(self.created), []
-        models, self.models = list((self.models or {}).values()), None
-        self.is_done = True
+        models, self.is_done = list(self._models.values()), True
         try:
-            self._send("described", describe(optimizers, models, gpu, accumulation, manual))
-            for text in bf16_warnings(gpu) if self.uses_bf16 and gpu else ():
+            self._send("described", describe(optimizers, models, gpu, accumulation, manual, self.dtypes))
+            for text in bf16_warnings(gpu) if torch.bfloat16 in self.dtypes and gpu else ():
                 self._warn(text)
         except Exception as error:  # the timings are useful without a description
             self._warn(f"the machine and the optimizer could not be described: {summary(error, 200)}")

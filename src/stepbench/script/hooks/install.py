@@ -102,7 +102,7 @@ def _hook_modules(session: Session) -> None:
     """Wrap `nn.Module.__call__`. Only outermost calls reach the session, so nested calls stay cheap."""
     original = torch.nn.Module.__call__
     outermost = _watched(
-        session, original, lambda args, kwargs: session.enter_module(args[0], (*args[1:], *kwargs.values()))
+        session, original, lambda args, kwargs: session.enter_module(args[0], args[1:], kwargs)
     )
 
     @functools.wraps(original)

@@ -8,7 +8,7 @@ import multiprocessing
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -24,11 +24,12 @@ from stepbench.script.timeline.classify import Classifier
 from stepbench.script.timeline.clock import Clock
 from stepbench.script.timeline.dataflow import Dataflow, find_tensors
 from stepbench.script.timeline.dependence import Dependence, call_site
-from stepbench.script.timeline.gauges import MemoryGauges
+from stepbench.script.timeline.gauges import Gauges
 from stepbench.script.timeline.loss_end import LossEnd
 from stepbench.script.timeline.segments import Segment
 from stepbench.script.timeline.steps import Steps
 from stepbench.script.timeline.timeline import Timeline
+from stepbench.script.timeline.work import InputReader, batch_size_of, samples_in
 from stepbench.spec.watch_protocol import Topic
 
 Leave = Callable[[Any, BaseException | None], None]  # called with the result and the exception, if any
@@ -67,7 +68,7 @@ class Session:
         self, send: Callable[[Topic, Any], None], steps: int | None, warmup: int | None, is_rank: bool = False
     ) -> None:
         self._send, self._most_steps = send, steps
-        self._clock, gauges = Clock(), MemoryGauges()
+        self._clock, gauges = Clock(), Gauges()
         self._dataflow = Dataflow(self.guarded)
         self._loss_end = LossEnd(lambda: self.guarded(self._end_loss), self._clock.now_ms)
         self._dependence = Dependence(self._dataflow)
@@ -83,14 +84,17 @@ class Session:
         self._place: _Place = "script"
         self._call: Segment | None = None  # the outermost call that is still running
         self._compiled: CompiledFunction | None = None
-        self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # iterator -> loader
+        # For each iterator, its loader's id and batch size.
+        self._loaders = weakref.WeakKeyDictionary[Any, tuple[int, int | None]]()
+        self._inputs = InputReader()
         self._describer = Describer(send, self._warn)
-        self._describer.models = weakref.WeakValueDictionary() if is_rank else None
         self._manual: UpdateDetector | None = UpdateDetector()  # None once an optimizer steps
         self._seen: Counter[str] = Counter()
         self._warned: set[str] = set()
         self._applied = self._updated_in_backward = self._stopped = False
         self._active = True
+        # If set, it gets the number of measured steps after each update, and whether they ran on a GPU.
+        self.after_step: Callable[[int, bool], None] | None = None
         self.ignores_modules = False  # the only thing that a nested module call reads
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
@@ -120,11 +124,13 @@ class Session:
             self.guarded(self._finish)
             self.abandon()
 
-    def enter_module(self, module: torch.nn.Module, inputs: object) -> Leave | None:
+    def enter_module(
+        self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
+    ) -> Leave | None:
         """Begin an outermost module call. A module without parameters starts no segment of its own."""
         if not self._watching():
             return None
-        place = self._move("call")
+        place, inputs = self._move("call"), (*args, *kwargs.values())
         self._timeline.start_call()
         running = self._timeline.running
         grad, training = torch.is_grad_enabled(), getattr(module, "training", True)
@@ -137,8 +143,9 @@ class Session:
                 self._move(place)
                 return None
             call = self._begin_call(id(module), training)
-        if call and self._describer.models is not None:
-            self._describer.models[id(module)] = module
+            call.inputs = self._inputs.read(module, args, kwargs) if grad else None
+        if call and not self._describer.is_done:
+            self._describer.note_call(module)
         given = self._dependence.enter_call(self._timeline.running, inputs)
         leave_call = self._enter_call(call, id(module))
 
@@ -204,17 +211,17 @@ class Session:
         def leave(iterator: Any, error: BaseException | None) -> None:
             leave_data(iterator, error)
             if not error:
-                self._loaders[iterator] = id(loader)
+                self._loaders[iterator] = id(loader), batch_size_of(loader)
                 if workers := [worker.pid for worker in multiprocessing.active_children()]:
                     self._send("processes", workers)
 
         return leave
 
     def enter_batch(self, iterator: object) -> Leave | None:
-        source = self._loaders.get(iterator, id(iterator))
-        return self._enter_data(Segment("data", source, torch.is_grad_enabled()))
+        source, batch_size = self._loaders.get(iterator, (id(iterator), None))
+        return self._enter_data(Segment("data", source, torch.is_grad_enabled()), batch_size)
 
-    def _enter_data(self, segment: Segment) -> Leave | None:
+    def _enter_data(self, segment: Segment, batch_size: int | None = None) -> Leave | None:
         if self._place not in ("script", "call") or not self._watching():
             return None
         self._timeline.begin(segment)
@@ -223,7 +230,9 @@ class Session:
         def leave(result: Any, error: BaseException | None) -> None:
             self._move(place)
             segment.exhausted = isinstance(error, StopIteration)
-            self._seen["batches"] += not (error or segment.opens)
+            if not (error or segment.opens):
+                self._seen["batches"] += 1
+                segment.samples = samples_in(result, batch_size)
             self._timeline.begin(self._resumed())
 
         return leave
@@ -247,7 +256,7 @@ class Session:
         self._timeline.begin(Segment("unwatched") if manual else backward)
         self._timeline.find_loss(backward, outputs)
         if self._seen["backward"] == 1:
-            self._describer.uses_bf16 = torch.bfloat16 in autograd_graph.dtypes(outputs)
+            self._describer.dtypes |= autograd_graph.dtypes(outputs)
         if manual:
             if manual.before_backward(outputs):
                 self._end_manual_update()
@@ -362,13 +371,13 @@ class Session:
             self._timeline.running.kind = "unwatched"
             self._describe()
             self._timeline.begin(self._resumed())
+        if self.after_step:
+            self.after_step(self._steps.counted, self._clock.gpu is not None)
         if self._steps.counted == self._most_steps:
             self._manual = None
             self.finish()
             self._stopped = True
-            self._send("processes", stopping.descendants())
-            self._send("stopping", None)
-            raise stopping.StepsDone(0)
+            stopping.stop(self._send)
 
     def _describe(self) -> None:
         manual = self._manual.alive() if self._manual and self._steps.count else []

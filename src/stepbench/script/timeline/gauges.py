@@ -1,30 +1,37 @@
-"""Read memory use at the end of each step. No counter is reset, because the script may read it too."""
+"""Read memory use, and how busy the GPU is, at the end of each step.
+
+No counter is reset, because the script may read it too.
+"""
 
 import functools
 import mmap
 import os
 import sys
+import time
 from typing import Any
 
 import psutil
 import torch
 
 from stepbench.meters.memory import peak_rss_bytes
+from stepbench.meters.nvml import Gpu
 from stepbench.script.timeline.heap import MAX_AGE, Heap
 
 _MAX_STEPS_UNREAD = 32
+_NVML_PERIOD_S = 0.25  # it averages over about as long
 
 
-class MemoryGauges:
+class Gauges:
     """Reads GPU memory at every step. Host memory is read less often as the run gets longer."""
 
     def __init__(self) -> None:
         self._heap = Heap()
         self._host: tuple[int | None, ...] = ()
         self._count = self._due = 0
+        self._nvml_due = 0.0
 
     def read(self, gpu: torch.device | None) -> tuple[Any, ...]:
-        """Return the memory fields of a StepReport, from `host_bytes` on."""
+        """Return the fields of a StepReport from `host_bytes` to `power_w`."""
         if self._count >= self._due:
             heap = None if gpu else self._heap.used_bytes(self._count)
             self._host = (_own_resident_bytes(), peak_rss_bytes(), heap)
@@ -34,7 +41,16 @@ class MemoryGauges:
             return self._host
         stats = torch.cuda.memory_stats_as_nested_dict(gpu)
         allocated = stats["allocated_bytes"]["all"]
-        return (*self._host, allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["peak"])
+        memory = allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["peak"]
+        if time.monotonic() < self._nvml_due or not (nvml := _open(gpu)):
+            return (*self._host, *memory)
+        self._nvml_due = time.monotonic() + _NVML_PERIOD_S
+        return (*self._host, *memory, nvml.busy_share(), nvml.power_w())
+
+
+@functools.cache
+def _open(device: torch.device) -> Gpu | None:
+    return Gpu.open(device)
 
 
 def _own_resident_bytes() -> int:

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
+from stepbench.script.timeline.work import CallInputs
+
 # A `call` is of a module or a compiled function. Only what follows it shows whether it was training.
 # `loss` is the script's own code after a call, as far as it computes the loss.
 Kind = Literal["data", "call", "loss", "backward", "optimizer", "other", "unwatched"]
@@ -34,6 +36,8 @@ class Segment:
     opens: bool = False  # the loader began an epoch
     exhausted: bool = False  # the loader raised StopIteration
     compiled: bool = False  # torch.compile compiled something during this segment
+    samples: int = 0  # in a loader's batch
+    inputs: CallInputs | None = None
     phase: Phase | None = None
     host_ms: float = 0.0
     ms: float | None = None  # on the GPU's timeline if there is one, and then known only later

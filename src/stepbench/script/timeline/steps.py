@@ -8,6 +8,7 @@ from typing import Any
 
 from stepbench.script.timeline.classify import Classifier
 from stepbench.script.timeline.segments import Segment
+from stepbench.script.timeline.work import Work
 from stepbench.spec.watch_protocol import DEFAULT_WARMUP, STEP_PHASES, StepKind, StepReport
 
 MAX_UNCLASSIFIED = 2048  # so that the segments of a long evaluation do not pile up
@@ -20,6 +21,7 @@ class _Interval:
 
     ms: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     unclassified: list[Segment] = field(default_factory=list)
+    counted: list[Segment] = field(default_factory=list)  # those that say how much work the step did
     unknown: int = 0  # segments whose time has yet to be read
     backward_passes: int = 0
     accumulated: int = 0
@@ -135,6 +137,8 @@ class Steps:
                 interval.ms["host data"] += segment.host_ms
             elif segment.phase == "forward" and not segment.grad:
                 interval.ms["no grad"] += ms
+            if (segment.phase == "data" and segment.samples) or (segment.phase == "forward" and segment.grad):
+                interval.counted.append(segment)
         while self._ended and not self._ended[0][1][-1].unknown:
             self._report(_report_of(*self._ended.popleft()))
 
@@ -153,6 +157,11 @@ def _report_of(kind: StepKind, updates: list[_Interval], memory: tuple[Any, ...]
         for name, value in update.ms.items():
             ms[name] += value
     ms.setdefault("other", 0.0)
+    work = Work()
+    for segment in (segment for update in updates for segment in update.counted):
+        work.loaded += segment.samples
+        if segment.inputs:
+            work.add_call(segment.inputs)
     return StepReport(
         kind,
         [ms.get(phase) for phase in STEP_PHASES],
@@ -161,4 +170,5 @@ def _report_of(kind: StepKind, updates: list[_Interval], memory: tuple[Any, ...]
         ms.get("evaluation", 0.0),
         any(update.compiled for update in updates),
         *memory,
+        **work.fields(),
     )

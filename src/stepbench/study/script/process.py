@@ -15,7 +15,7 @@ import psutil
 
 from stepbench.spec.watch_protocol import ORDERS, Orders
 
-_STARTUP = Path(__file__).absolute().parents[1] / "script" / "startup"
+_STARTUP = Path(__file__).absolute().parents[2] / "script" / "startup"
 RELAYED = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2)
 _POLL_S = 0.04  # poll instead of blocking, so that the script's writes do not wake this process
 _SENTINEL_WAIT_S = 0.25
@@ -31,8 +31,12 @@ def with_startup(orders: dict[str, str]) -> dict[str, str]:
 class Script:
     """The user's script as a subprocess, with stepbench's hooks loaded and a pipe for their messages."""
 
-    def __init__(self, command: Sequence[str], steps: int | None, warmup: int | None, is_rank: bool) -> None:
-        self._command, self._steps, self._warmup, self._is_rank = command, steps, warmup, is_rank
+    def __init__(
+        self, command: Sequence[str], steps: int | None, warmup: int | None, is_rank: bool, **orders: bool
+    ) -> None:
+        """`orders` are the other fields of `Orders`."""
+        self._command = command
+        self._orders = Orders(-1, steps, warmup, os.environ.get("PYTHONPATH"), is_rank, **orders)
         self._signals: list[int] = []
         self._descendants: set[psutil.Process] = set()  # the script's known subprocesses
         self._unread = b""
@@ -81,15 +85,16 @@ class Script:
         """Start the script, and return the read end of its message pipe and its process."""
         reader, writer = os.pipe()
         os.set_blocking(reader, False)
-        orders = Orders(writer, self._steps, self._warmup, os.environ.get("PYTHONPATH"), self._is_rank)
-        environment = with_startup({ORDERS: json.dumps(orders)})
+        environment = with_startup({ORDERS: json.dumps(self._orders._replace(pipe=writer))})
         os.set_inheritable(writer, True)
         try:
-            # Descriptors stay open, since an argument may name one, as the shell's <(...) does.
-            child = subprocess.Popen([sys.executable, *self._command], env=environment, close_fds=False)
+            return reader, self._launch(environment, writer)
         finally:
             os.close(writer)
-        return reader, child
+
+    def _launch(self, environment: dict[str, str], pipe: int) -> subprocess.Popen[bytes]:
+        # Descriptors stay open, since an argument may name one, as the shell's <(...) does.
+        return subprocess.Popen([sys.executable, *self._command], env=environment, close_fds=False)
 
     def _read(self, reader: int, on_message: Callable[[str, Any], None]) -> None:
         """Handle the complete messages in the pipe, without blocking. Each is one line of JSON."""

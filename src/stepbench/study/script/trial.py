@@ -1,0 +1,172 @@
+"""One process of a script's row: a few steps, in which the script can change none of the user's files."""
+
+import contextlib
+import hashlib
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+from typing import Any
+
+from stepbench.base import script_command
+from stepbench.base.redaction import without_secrets
+from stepbench.results.row import Compilation, Row
+from stepbench.spec.job import Outcome, RowJob, abrupt_end
+from stepbench.spec.protocol import INSIDE_WORKER, LOG_FILE
+from stepbench.spec.torchrun import RANK_VARIABLES
+from stepbench.spec.watch_protocol import PROTECTION, Protection
+from stepbench.study.launcher import Launcher, OutOfTime, log_tail
+from stepbench.study.script.caches import cache_folders
+from stepbench.study.script.process import Script
+from stepbench.study.script.row import ScriptRow
+
+DEFAULT_STEPS = 20
+_FEWEST_STEPS = 3  # of a script that ends before all its steps are measured
+_UNGUARDED = (
+    "this system has no Landlock, so only Python's own writes were kept from your files, and not those of "
+    "native code or other programs."
+)
+
+
+class _TimedOut(Exception):
+    """The process has used up --timeout."""
+
+
+class _Trial(Script):
+    """A script with no terminal and no input, in a process group that ends with it."""
+
+    def __init__(self, job: RowJob, folder: Path, environment: dict[str, str]) -> None:
+        arguments = script_command.filled(job.model.arguments, job.variant["set"])
+        self.steps = job.settings.steps or DEFAULT_STEPS
+        orders = {"inspects": job.inspect, "boosts": job.variant["compile"] == "step"}
+        super().__init__([job.model.location, *arguments], self.steps, job.settings.warmup, False, **orders)
+        self._folder, self._environment = folder, environment
+
+    def catch_signals(self) -> dict[signal.Signals, Any]:
+        """None are passed on. They end the command, which then ends the script."""
+        return {}
+
+    def _launch(self, environment: dict[str, str], pipe: int) -> subprocess.Popen[bytes]:
+        hidden = {*RANK_VARIABLES, INSIDE_WORKER}
+        with (self._folder / LOG_FILE).open("ab") as log:
+            return subprocess.Popen(
+                [sys.executable, "-u", *self._command],
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                env={name: value for name, value in environment.items() if name not in hidden}
+                | self._environment,
+                pass_fds=[pipe],
+                start_new_session=True,
+            )
+
+    def _clean_up(self, child: subprocess.Popen[bytes]) -> None:
+        self._ended_by_itself = False  # so that its subprocesses end too
+        super()._clean_up(child)
+        with contextlib.suppress(OSError):
+            os.killpg(child.pid, signal.SIGKILL)
+
+
+def run_trial(job: RowJob, launcher: Launcher, timeout: float) -> Outcome:
+    """Run the job's script, and return its row or why there is none."""
+    digest, ends = digest_of(job.model.location), time.monotonic() + timeout
+
+    def check_time() -> None:
+        if time.monotonic() >= launcher.deadline:
+            raise OutOfTime("--time-limit ran out.")
+        if time.monotonic() >= ends:
+            raise _TimedOut
+
+    with launcher.job_folder() as folder:
+        trial = _Trial(job, folder, _environment(job, launcher, folder))
+        report = ScriptRow(trial.steps)
+        row = Row(id=job.id, model=job.model.name, variant=job.variant)
+        try:
+            status = trial.run(report.receive, check_time)
+        except _TimedOut:
+            outcome = Outcome(status="timeout", reason=_where_it_hung(report.fill(row, None), timeout))
+        else:
+            outcome = _outcome(report.fill(row, status), report, status, trial.steps)
+        if outcome.row:
+            row.processes[0].cold = job.cold
+            row.observed["source_files"] = {Path(job.model.location).name: digest}
+            return outcome
+        outcome.log = log_tail(folder / LOG_FILE) or None
+    hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
+    return hidden[1]  # type: ignore[no-any-return]
+
+
+def digest_of(script: str) -> str:
+    with contextlib.suppress(OSError):  # the row then fails, with Python's message
+        return hashlib.sha256(Path(script).read_bytes()).hexdigest()[:16]
+    return ""
+
+
+def _environment(job: RowJob, launcher: Launcher, folder: Path) -> dict[str, str]:
+    """The variables that give the script a scratch folder, and the row's own compiler caches."""
+    compilers = launcher.compiler_caches(job)
+    temporary = folder / "tmp"
+    for made in (temporary, *map(Path, compilers.values())):
+        made.mkdir(parents=True, exist_ok=True)
+    writable = [
+        temporary,
+        *map(Path, compilers.values()),
+        *cache_folders([Path.cwd(), Path(job.model.location)]),
+    ]
+    protection = Protection(str(folder.resolve()), [str(path.resolve()) for path in writable])
+    return compilers | {"TMPDIR": str(temporary), PROTECTION: json.dumps(protection)}
+
+
+def _where_it_hung(row: Row, timeout: float) -> str:
+    assert row.watch
+    steps = row.watch.steps + row.watch.warmup_steps + row.watch.compiling_steps
+    when = f"after {steps:,} steps" if steps else "before its first step had ended"
+    return f"the script was still running at --timeout {timeout:g}, {when}."
+
+
+def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
+    """The row, if the script ran long enough and did not fail before it was stopped."""
+    assert row.watch
+    watch = row.watch
+    if watch.ending == "killed":
+        return abrupt_end(status)
+    if watch.ending == "failed" and watch.steps < wanted:
+        return _failure(watch.exception, status)
+    if row.status != "ok":
+        return Outcome(status=row.status, reason=row.reason)
+    if watch.steps < min(wanted, _FEWEST_STEPS):
+        reason = (
+            f"the script ended after only {watch.steps} measured steps. Run it longer, or lower --warmup."
+        )
+        return Outcome(status="error", reason=reason)
+    if not report.received["started"]["refuses_native_writes"]:
+        row.warnings.append(_UNGUARDED)
+    row.observed |= report.received.get("inspected", {})
+    if boosted := report.received.get("boosted"):
+        own = Row.model_validate(boosted)
+        if not own.observed.get("techniques"):
+            reason = own.boost.reason if own.boost else None
+            return Outcome(status="unsupported", reason=f"boost ran the script as written: {reason}.")
+        row.observed |= {"techniques": own.observed["techniques"], "left_out": own.observed["left_out"]}
+        row.check, row.compilation = own.check, Compilation(graphs=0, graph_breaks=0)
+        watch.mean_ms, watch.shares, row.other_ms, row.processes[0].other_ms = {}, {}, None, None
+    elif row.variant["compile"] == "step":
+        return Outcome(status="error", reason="the script ended before boost could say what it had run.")
+    return Outcome(row=row)
+
+
+def _failure(exception: str | None, status: int) -> Outcome:
+    if exception is None:
+        return Outcome(status="error", reason=f"the script exited with status {status}. Its output says why.")
+    if re.match(r"(\w+\.)*(OutOfMemoryError|MemoryError)\b", exception):
+        return Outcome(status="oom", reason=f"the script ran out of memory: {exception}")
+    if exception.startswith("EOFError") and "reading a line" in exception:
+        return Outcome(status="error", reason="the script asks for input, and has none while it is measured.")
+    hint = ""
+    if "Permission denied" in exception:
+        hint = " While a script is measured, native code and other programs cannot write outside its caches."
+    return Outcome(status="error", reason=f"the script failed: {exception}{hint}")
