@@ -124,7 +124,7 @@ class _FileFunctions:
 
     def _text(self, path: Any, dir_fd: int | None = None) -> str:
         text = self._opened[path] if isinstance(path, int) else os.fsdecode(path)
-        return os.path.join(self._opened[dir_fd], text) if dir_fd is not None else text  # noqa: PTH118
+        return os.path.join(self._opened[dir_fd], text) if dir_fd is not None else text
 
     def read(self, follows: bool, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(path, int):
@@ -145,7 +145,7 @@ class _FileFunctions:
     ) -> int:
         text = self._text(path, dir_fd)
         descriptor: int = original(self._overlay.to_open(text, flags), flags, mode)
-        self._opened[descriptor] = os.path.abspath(text)  # noqa: PTH100
+        self._opened[descriptor] = os.path.abspath(text)
         return descriptor
 
     def mkdir(self, original: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
@@ -208,13 +208,13 @@ class _Entry:
     """An `os.DirEntry` of a folder that the script has changed."""
 
     def __init__(self, name: Any, folder: Any) -> None:
-        self.name, self.path = name, os.path.join(folder, name)  # noqa: PTH118
+        self.name, self.path = name, os.path.join(folder, name)
 
     def __fspath__(self) -> Any:
         return self.path
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        return os.stat(self.path, follow_symlinks=follow_symlinks)  # noqa: PTH116
+        return os.stat(self.path, follow_symlinks=follow_symlinks)
 
     def inode(self) -> int:
         return self.stat(follow_symlinks=False).st_ino

@@ -32,7 +32,7 @@ def refuse_writes_outside(folders: Sequence[str]) -> bool:
         # With an opener, `open` announces the script's path before the overlay has mapped it. It has a mode.
         is_write = event == "open" and arguments[1] is None and arguments[2] & _WRITES
         for path in arguments[: 1 if is_write else _CHANGED_PATHS.get(event, 0)]:
-            if not isinstance(path, int) and not f"{os.path.abspath(os.fsdecode(path))}/".startswith(allowed):  # noqa: PTH100
+            if not isinstance(path, int) and not f"{os.path.abspath(os.fsdecode(path))}/".startswith(allowed):
                 raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
 
     sys.addaudithook(audit)
