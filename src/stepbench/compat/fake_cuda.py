@@ -54,8 +54,8 @@ _OPTIMIZER_CHECKS = {
 }
 
 
-def cuda_defaults() -> Iterator[Patch]:
-    """Yield patches that make optimizers, checkpointing and transformers' SDPA choose as they do on CUDA."""
+def sdpa_defaults() -> Iterator[Patch]:
+    """Yield patches that make transformers call SDPA as it does on CUDA."""
     from transformers.integrations import sdpa_attention
 
     # transformers notes at import whether the host has Apple's or another GPU, and calls SDPA to suit.
@@ -63,6 +63,16 @@ def cuda_defaults() -> Iterator[Patch]:
     absent: dict[str, Any] = dict.fromkeys(flags, False)
     use_gqa = mock.patch.multiple(sdpa_attention, **absent)(sdpa_attention.use_gqa_in_sdpa)
     yield from ((sdpa_attention, *item) for item in {**absent, "use_gqa_in_sdpa": use_gqa}.items())
+
+
+def cublas_cleanup_stub() -> Iterator[Patch]:
+    """Yield a patch for the function with which Lightning frees cuBLAS's workspaces, if torch has it."""
+    if hasattr(torch._C, "_cuda_clearCublasWorkspaces"):
+        yield torch._C, "_cuda_clearCublasWorkspaces", lambda: None
+
+
+def cuda_defaults() -> Iterator[Patch]:
+    """Yield patches that make optimizers and checkpointing choose as they do on CUDA."""
     yield DefaultDeviceType, "_default_device_type", "cuda"
     yield torch.distributions.Distribution, "_validate_args", False  # it reads values, and changes no size
     for name, module in list(sys.modules.items()):

@@ -1,7 +1,8 @@
 """Helpers for `__torch_function__` modes and subclasses that must leave the user's computation unchanged."""
 
+import contextlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from types import FrameType, FunctionType
 from typing import Any
 
@@ -57,6 +58,17 @@ def remove_from_stack(mode: TorchFunctionMode) -> None:
     for other in reversed(modes):
         if other is not mode:
             push_function_mode(other)
+
+
+@contextlib.contextmanager
+def without_function_modes() -> Iterator[None]:
+    """Take all modes off this thread's stack for a while. Tensor subclasses keep their overrides."""
+    modes = [pop_function_mode() for _ in range(torch._C._len_torch_function_stack())]
+    try:
+        yield
+    finally:
+        for mode in reversed(modes):
+            push_function_mode(mode)
 
 
 def has_user_mode() -> bool:

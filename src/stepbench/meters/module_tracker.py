@@ -38,11 +38,17 @@ class ModuleTracker:
     """Attributes the running operator to a module. In backward, that is the module that recorded its node."""
 
     def __init__(self, model: nn.Module, name_of: Callable[[str, str], str] = family) -> None:
-        self._names = {id(mod): name_of(name, type(mod).__name__) for name, mod in model.named_modules()}
-        self._model = model
+        self._names: dict[int, str] = {}
+        self._model, self._name_of = model, name_of
+        self.add(model)
         self._running = [OUTSIDE]
         # Autograd numbers its nodes in order, so the backward pass can look up who made one.
         self._first_nodes, self._node_owners = [0], [OUTSIDE]
+
+    def add(self, model: nn.Module) -> None:
+        """Name the modules of a further model, such as a teacher."""
+        named = model.named_modules()
+        self._names |= {id(module): self._name_of(name, type(module).__name__) for name, module in named}
 
     def current(self) -> str:
         """Return the name of the module that is running."""

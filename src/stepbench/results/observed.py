@@ -84,12 +84,22 @@ class Observed(TypedDict, total=False):
     estimated_as: dict[str, Any]
     """The axis values of the eager step that was estimated in this row's place."""
     stand_in_fits: str
-    """Whether the step of `estimated_as` fits the target GPU."""
+    """Whether what was simulated fits the target GPU, where `estimated_as` or `doubts` withhold `fits`."""
     couples_samples: bool
     """Whether a sample's gradient depends on the rest of its batch, as with batch norm."""
     routing: str
     """`even` where an estimate assumes a balanced router."""
     nccl_allowance_bytes: int
+    simulated_updates: int
+    """In an estimate of a script, the optimizer steps that ran."""
+    micro_batches: int
+    """The backward passes in one of them."""
+    evaluated: bool
+    """Whether the script's evaluation ran, and so counts in the peak."""
+    scans: list[dict[str, Any]]
+    """For each of the script's data loaders, what was scanned and the largest batch that was found."""
+    doubts: list[str]
+    """What the script's real run may need beyond the estimate. With any, `fits` is never yes."""
 
     rank: int
     host: str

@@ -13,14 +13,17 @@ import torch
 
 from stepbench.base.errors import UnsupportedError
 from stepbench.base.gpus import Target
+from stepbench.base.patches import patched
 from stepbench.compat.dispatcher import overriding_aten
 from stepbench.introspection.source_lines import quoted_caller
 from stepbench.simulator.device import autocast, compile_stubs, triton_launches
 from stepbench.simulator.device.attention import Attention
+from stepbench.simulator.device.cuda_runtime import runtime_stubs
 from stepbench.simulator.device.cuda_stubs import stubbing_cuda
 from stepbench.simulator.device.decompositions import CUDA_DECOMPOSITIONS
 from stepbench.simulator.device.device_mode import reporting_cuda
 from stepbench.simulator.device.external_attention import ExternalAttention
+from stepbench.simulator.device.guessing import GuessingSimulator
 from stepbench.simulator.device.simulator import Simulator
 
 # The errors of code that reached for the real CUDA driver.
@@ -40,14 +43,17 @@ class SimulatedGpu(NamedTuple):
 
 
 @contextlib.contextmanager
-def simulate_gpu(target: Target) -> Iterator[SimulatedGpu]:
+def simulate_gpu(target: Target, for_script: bool = False) -> Iterator[SimulatedGpu]:
     """Within this context, the device `cuda` is a simulation of `target`.
 
     It patches the whole process, and the tensors that are made within it must not outlive it.
+
+    With `for_script`, unknown values are guessed, and transformers is not imported: the caller enters
+    `external_attention.installed()` if the script imports it.
     """
     attention = Attention(target.capability, target.torch_release)
     decompositions: dict[str, Any] = {**CUDA_DECOMPOSITIONS, "scaled_dot_product_attention": attention}
-    simulator = Simulator(target.capability, decompositions)
+    simulator = (GuessingSimulator if for_script else Simulator)(target.capability, decompositions)
     external_attention = ExternalAttention(simulator, target.capability)
     with overriding_aten() as library:
         with warnings.catch_warnings(action="ignore"):  # torch warns of each override
@@ -62,7 +68,7 @@ def simulate_gpu(target: Target) -> Iterator[SimulatedGpu]:
             autocast.following_cuda(),
             stubbing_cuda(target),
             attention.cuda_priority_order(),
-            external_attention.installed(),
+            patched(runtime_stubs(simulator.alloc_trace)) if for_script else external_attention.installed(),
             triton_launches.skipping_launches(simulator),
             reporting_cuda(simulator),
             simulator,
@@ -70,9 +76,14 @@ def simulate_gpu(target: Target) -> Iterator[SimulatedGpu]:
             try:
                 yield SimulatedGpu(simulator, attention, external_attention)
             except Exception as error:
-                if not _WANTS_DRIVER.search(str(error)):
-                    raise
-                line = quoted_caller(traceback.extract_tb(error.__traceback__))
-                raise UnsupportedError(
-                    f"{line} needs a real GPU. Measure it with `stepbench run`."
-                ) from error
+                if refusal := needs_real_gpu(error):
+                    raise refusal from error
+                raise
+
+
+def needs_real_gpu(error: BaseException) -> UnsupportedError | None:
+    """Return the error to report if `error` comes from code that reached for the CUDA driver."""
+    if not _WANTS_DRIVER.search(str(error)):
+        return None
+    line = quoted_caller(traceback.extract_tb(error.__traceback__))
+    return UnsupportedError(f"{line} needs a real GPU. Measure it with `stepbench run`.")

@@ -53,6 +53,9 @@ class Settings:
     min_gpus: bool = _setting(
         False, parse.boolean, None, "find the fewest GPUs that fit (with fsdp unless --parallel is given)"
     )
+    scan_time: float = _setting(
+        20.0, parse.positive, "S", "for a script, seconds to scan each data loader for (default: 20)"
+    )
     objective: str = _setting(
         "throughput",
         parse.choice(("throughput", "memory")),

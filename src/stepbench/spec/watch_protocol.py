@@ -7,6 +7,7 @@ DEFAULT_WARMUP = 3
 STEP_PHASES = ("data", "forward", "backward", "optimizer", "other")
 
 PROTECTION = "STEPBENCH_PROTECT"  # the one that holds the Protection, which the script's subprocesses inherit
+SIMULATION_ORDERS = "STEPBENCH_SIMULATE"  # the one that holds the SimulationOrders, for `estimate`
 
 Topic = Literal[
     "started",
@@ -16,7 +17,11 @@ Topic = Literal[
     "warning",
     "totals",
     "inspected",
+    "attention",
+    "counted",
     "boosted",
+    "updates",
+    "estimated",
     "stopping",
     "ended",
 ]
@@ -40,6 +45,7 @@ class Orders(NamedTuple):
     is_rank: bool  # whether torchrun started it
     inspects: bool = False  # one more step runs, under a profiler
     boosts: bool = False
+    trace: str | None = None  # a few more steps run, and leave a `ScriptTrace` in this file
 
 
 class StepReport(NamedTuple):
@@ -57,10 +63,30 @@ class StepReport(NamedTuple):
     live_bytes: int | None = None  # these three are the CUDA allocator's
     peak_bytes: int | None = None
     reserved_bytes: int | None = None
-    gpu_busy: float | None = None  # these two are NVML's, and are read only a few times a second
-    power_w: float | None = None
     loaded: int = 0  # the samples that loaders gave
     rows: int = 0  # the samples that the model got, where its input shows that
     tokens: int = 0
     positions: int | None = None  # tokens and padding, if there was a mask
     shapes: dict[str, list[int]] | None = None  # of the inputs of the first training call
+    pairs: int = 0  # the sum of each example's squared length
+    elements: int = 0  # of the model's first input
+    calls: int = 0  # training calls of any model
+    passes: int = 0  # backward passes that add to the gradients
+    other: dict[str, float] | None = None  # as `Watch.other_parts_ms`, but copies are still in their places
+    saving_ms: float = 0.0  # in the step or in the evaluation before it
+    workers: int | None = None  # of the training loader
+    epoch_start_ms: float = 0.0  # the part of data until an epoch's first batch
+    copies: dict[str, float] | None = None  # ms by place. These three are observed only in some steps
+    copied_bytes: int = 0
+    waits: dict[str, float] | None = None  # ms that Python waited for the GPU, by source line
+
+
+class FlopRates(NamedTuple):
+    """What turns the work in a `StepReport` into FLOPs, or why that is `unknown`."""
+
+    per_token: float = 0.0
+    per_pair: float = 0.0
+    per_element: float = 0.0
+    calls: int = 0  # in the pass that was counted
+    dtype: str | None = None  # of most FLOPs
+    unknown: str | None = None

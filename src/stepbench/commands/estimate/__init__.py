@@ -3,7 +3,7 @@
 from stepbench.axes import AXES
 from stepbench.study.command import Command
 
-_TARGET = ("gpu", "gpu_memory", "max_batch", "min_gpus")
+_TARGET = ("gpu", "gpu_memory", "max_batch", "min_gpus", "scan_time")
 
 COMMAND = Command(
     name="estimate",
@@ -16,6 +16,7 @@ COMMAND = Command(
     settings=[*_TARGET, "out", "wandb", "timeout", "seed", "trust_remote_code", "dry_run"],
     defaults=lambda settings: {"parallel": ["fsdp"]} if settings.min_gpus else {},
     simulated=True,
+    takes_scripts=True,
     example="stepbench estimate llama-2-7b --batch 4 --seq 500 --precision bf16-true --gpu h100",
     flag_help={
         "precision": "fp32, tf32, bf16-mixed, bf16-true, fp16-mixed, fp16-true (default: mixed)",

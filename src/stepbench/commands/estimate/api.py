@@ -37,6 +37,7 @@ def estimate(
     gpu_memory: int | str | None = None,
     max_batch: bool | None = None,
     min_gpus: bool | None = None,
+    scan_time: float | None = None,
     out: str | Path | None = None,
     wandb: str | None = None,
     config: str | Path | None = None,

@@ -4,9 +4,10 @@ from stepbench.base.errors import UsageError
 from stepbench.commands.estimate import max_batch, min_gpus
 from stepbench.commands.estimate.estimator import Estimate, Estimator
 from stepbench.commands.estimate.remedies import find_remedies
+from stepbench.commands.estimate.script import estimate_script
 from stepbench.results.row import Row, Variant
 from stepbench.spec.job import Facts
-from stepbench.spec.settings import flag
+from stepbench.spec.settings import Settings, flag
 from stepbench.study.base import OneJobStudy
 from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher
@@ -21,6 +22,8 @@ class EstimateStudy(OneJobStudy):
 
     def _row(self, entry: Planned, launcher: Launcher, facts: Facts) -> Row:
         assert facts.gpu
+        if entry.model.kind == "script":
+            return estimate_script(entry, launcher, self._settings, facts.gpu)
         if self._estimator is None:
             launcher.preload(["transformers.modeling_utils"])  # each estimate replaces its attention kernels
             self._estimator = Estimator(launcher, self._settings, facts.gpu)
@@ -78,9 +81,21 @@ class EstimateStudy(OneJobStudy):
 
 
 def require_one_search(request: Request) -> None:
-    """Raise UsageError if --max-batch or --min-gpus lacks a GPU to fit, or conflicts with another flag."""
+    """Raise UsageError if --max-batch or --min-gpus lacks a GPU to fit, or a flag does not apply."""
     settings = request.settings
     searches = [flag(name) for name in ("max_batch", "min_gpus") if getattr(settings, name)]
+    if request.has_scripts and settings.max_batch:
+        example = '"train.py --batch {b}" --set b=8,16,32'
+        raise UsageError(
+            f"--max-batch cannot change a script's batch. Pass it its own flag, as in {example}."
+        )
+    if request.has_scripts and settings.min_gpus:
+        raise UsageError(
+            "--min-gpus is not for a script, which is estimated on one GPU. Name its model, or pass the "
+            'script its own flag, as in "train.py --batch {b}" --set b=4,8.'
+        )
+    if not request.has_scripts and settings.scan_time != Settings.scan_time:
+        raise UsageError("--scan-time is for a training script, whose data loaders are scanned.")
     if searches and not (settings.gpu or settings.gpu_memory):
         raise UsageError(f"{searches[0]} needs --gpu or --gpu-memory.")
     if len(searches) > 1:

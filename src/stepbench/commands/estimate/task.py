@@ -27,8 +27,9 @@ from stepbench.results.row import RANK_KINDS, Check, Row, Variant
 from stepbench.simulator.context import SimulatedGpu, simulate_gpu
 from stepbench.simulator.device.device_mode import GPU
 from stepbench.simulator.device.simulator import Simulator
+from stepbench.simulator.layerdrop import keep_every_layer
 from stepbench.simulator.memory.alloc_trace import Change, peak_increase
-from stepbench.simulator.memory.replay import Recording, cannot_fit, estimate_memory, with_uncertainty
+from stepbench.simulator.memory.replay import Recording, estimate_memory, with_uncertainty, withhold_verdict
 from stepbench.simulator.roofline import MatmulCounter, update_seconds
 from stepbench.spec.job import Outcome
 from stepbench.worker.measure.arithmetic import note_other_dtypes
@@ -62,20 +63,8 @@ def estimate_row(job: EstimateJob) -> Iterator[Outcome]:
     if simulated.simulator.skipped_compilation:
         stand_ins["compile"] = "off"
     if stand_ins:
-        _withhold_verdict(row, stand_ins, job.target)
+        withhold_verdict(row, stand_ins, job.target)
     yield Outcome(row=row)
-
-
-def _withhold_verdict(row: Row, stand_ins: Variant, target: Target) -> None:
-    """Mark the row as estimated with `stand_ins` in place of its own options, and make `fits` unknown.
-
-    The real step shares only its parameters and optimizer state with the estimated one. So `fits` is "no" if
-    those alone are too large.
-    """
-    row.observed["estimated_as"] = stand_ins
-    if row.fits:
-        row.observed["stand_in_fits"] = row.fits
-    row.fits = "no" if cannot_fit(row.memory.bytes_of("parameters", "optimizer_state"), target) else None
 
 
 def _joining(variant: Variant) -> Callable[[Simulator], contextlib.AbstractContextManager[DistContext]]:
@@ -106,7 +95,7 @@ def _estimate(job: EstimateJob, variant: Variant, simulated: SimulatedGpu, world
         warnings=assembly.warnings,
         check=Check(verdict="skipped", reason="an estimate has no values to compare."),
     )
-    if _keep_every_layer(assembly.step.model):
+    if keep_every_layer(assembly.step.model):
         row.warnings = [warning for warning in row.warnings if not warning.startswith("LayerDrop")]
         row.warnings.append("LayerDrop skips random layers. This is the largest step, which skips none.")
     if _couples_samples(row, assembly.step.model):
@@ -125,20 +114,6 @@ def _estimate(job: EstimateJob, variant: Variant, simulated: SimulatedGpu, world
             f"transformers gives this model {used} in place of {asked}. Give `run` that name."
         )
     return row
-
-
-def _keep_every_layer(model: nn.Module) -> bool:
-    """Set transformers' LayerDrop rates to 0, and return whether any was above 0."""
-    holders = [holder for module in model.modules() for holder in (module, getattr(module, "config", None))]
-    rates = [
-        (holder, name)
-        for holder in holders
-        for name, rate in getattr(holder, "__dict__", {}).items()
-        if name.endswith("layerdrop") and isinstance(rate, float) and rate
-    ]
-    for holder, name in rates:
-        setattr(holder, name, 0.0)
-    return bool(rates)
 
 
 def _couples_samples(row: Row, model: nn.Module) -> bool:
@@ -180,7 +155,7 @@ def _simulate(row: Row, step: Step, simulated: SimulatedGpu, target: Target) -> 
         short()
         while not short.is_ready():
             short()
-        first, after_first = alloc_trace.drain(), _live_bytes(simulator)
+        first, after_first = alloc_trace.drain(), alloc_trace.live_bytes
         state_bytes = step.optimizer_bytes()
         simulator.hide_values(_trained_tensors(step))  # lazy modules have parameters only now
         kinds, rng_state = MemoryKinds(short, simulator, tracker), _host_rng_state()
@@ -191,7 +166,7 @@ def _simulate(row: Row, step: Step, simulated: SimulatedGpu, target: Target) -> 
         simulator.observers.remove(matmuls)
         simulated.external_attention.count_flops = MatmulCounter().count
         steady = alloc_trace.drain()
-        growth = _live_bytes(simulator) - after_first - step.optimizer_bytes() + state_bytes
+        growth = alloc_trace.live_bytes - after_first - step.optimizer_bytes() + state_bytes
         beside = CONTEXT_BYTES + _NCCL_BYTES * has_ranks
         row.memory, row.fits = estimate_memory(Recording(building, first, steady), target, beside)
         # transformers samples a random number for LayerDrop even at a rate of 0.
@@ -261,10 +236,6 @@ def _trained_tensors(step: Step) -> list[torch.Tensor]:
 def _host_rng_state() -> bytes:
     """Return the states of Python's and NumPy's random generators, to detect a step that uses them."""
     return pickle.dumps((random.getstate(), np.random.get_state()))
-
-
-def _live_bytes(simulator: Simulator) -> int:
-    return sum(block.size for block in simulator.alloc_trace.live)
 
 
 def _caveats(row: Row, simulator: Simulator) -> Iterator[str]:

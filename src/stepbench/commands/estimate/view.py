@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from stepbench.axes.parallel import has_ranks
 from stepbench.base.numbers import format_number, size
 from stepbench.commands.estimate.remedies import CHANGES_THE_NUMERICS
+from stepbench.commands.estimate.script_notes import script_notes
 from stepbench.report.columns import PEAK, number_column
 from stepbench.report.document import Block, Column, Document, Notes, Paragraph, Table
 from stepbench.report.figures.bar_figures import peak_figure
@@ -109,6 +110,7 @@ def _modules(row: Row, labels: Labels) -> Iterator[str]:
 
 
 def _row_notes(row: Row, labels: Labels) -> Iterator[str]:
+    yield from script_notes(row)
     if "estimated_as" in row.observed:
         yield _substitute_note(row)
     if row.max_batch == 0:

@@ -8,7 +8,8 @@ it counts as being on the GPU, and this mode translates in both directions:
   becomes a clone.
 - `x.device`, `x.is_cuda` and the like report CUDA for such a tensor, but only to code that
   `cuda_stubs.sees_gpu` accepts.
-- Methods that read memory without an operator, such as `tolist()`, raise if the values are unknown.
+- Methods that read memory without an operator, such as `tolist()`, get `Simulator.readable` in place of a
+  tensor whose values are unknown.
 """
 
 import contextlib
@@ -67,8 +68,9 @@ class _DeviceMode(TorchFunctionMode):
             reports_gpu = sees_gpu(sys._getframe(1)) and simulator.on_gpu(args[0])
             return _GPU_PROPERTIES[func] if reports_gpu else func(*args)
         if func in _READERS and not simulator.is_known(args[0]):
-            raise values.unknown_values()
-        if func is _Tensor.item and args[0].is_floating_point() and not simulator.is_known(args[0]):
+            args = (simulator.readable(args[0]), *args[1:])
+        reads_float = func is _Tensor.item and not simulator.guesses and args[0].is_floating_point()
+        if reads_float and not simulator.is_known(args[0]):
             return func(*args) if values.is_harmless_read() else values.UnknownNumber()
         if func is _Tensor.__deepcopy__:
             return args[0].detach().clone().requires_grad_(args[0].requires_grad)

@@ -21,7 +21,7 @@ from torch.nn.attention.flex_attention import AuxOutput, BlockMask, create_mask
 
 from stepbench.base.errors import UnsupportedError
 from stepbench.base.patches import patched
-from stepbench.compat.fake_cuda import flash_attention_patches
+from stepbench.compat.fake_cuda import flash_attention_patches, sdpa_defaults
 from stepbench.simulator.device.simulator import Simulator
 from stepbench.simulator.memory.workspace import attention_backward_workspaces
 
@@ -90,12 +90,13 @@ class ExternalAttention:
 
     @contextlib.contextmanager
     def installed(self) -> Iterator[None]:
-        """Within this context, transformers finds every FlashAttention, whatever is installed."""
+        """Within this context, transformers finds every FlashAttention, and calls SDPA as on CUDA."""
         from transformers import masking_utils
         from transformers.integrations import flex_attention
         from transformers.modeling_flash_attention_utils import FLASH_ATTENTION_COMPATIBILITY_MATRIX
 
         patches = [
+            *sdpa_defaults(),
             *flash_attention_patches(self._load_flash, self._keeping_the_name),
             (flex_attention, "compile_friendly_flex_attention", self._flex),
             (masking_utils, "create_block_mask", _SampledBlockMask),

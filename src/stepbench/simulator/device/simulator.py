@@ -22,12 +22,12 @@ import torch
 from stepbench.base.errors import UnsupportedError
 from stepbench.compat import dispatcher
 from stepbench.compat.autograd_graph import backward_is_running
-from stepbench.compat.dispatch import TorchDispatchMode, has_mask, schema_of
-from stepbench.compat.function_mode import DisableTorchFunction
+from stepbench.compat.dispatch import TorchDispatchMode, disable_current_modes, has_mask, schema_of
+from stepbench.compat.function_mode import DisableTorchFunction, without_function_modes
 from stepbench.introspection.shards import plain_tensors
 from stepbench.introspection.source_lines import quoted_caller
 from stepbench.simulator.device import collectives, shapes, subclasses, values
-from stepbench.simulator.device.fake_tensors import MetaKernels, MetaResult, tensors_of
+from stepbench.simulator.device.fake_tensors import Layout, MetaKernels, MetaResult, tensors_of
 from stepbench.simulator.device.values import Knowledge
 from stepbench.simulator.memory.alloc_trace import AllocTrace, Block
 from stepbench.simulator.memory.workspace import MATMULS, cublas_workspace, workspace_sizes
@@ -55,7 +55,7 @@ class _Traits(NamedTuple):
 
 
 @functools.cache
-def _traits(func: Any) -> _Traits:
+def traits_of(func: Any) -> _Traits:
     name, tags = func.overloadpacket.__name__, torch.Tag
     reshapes = name == "set_" or (tags.inplace_view in func.tags and not name.startswith("resize"))
     has = functools.partial(dispatcher.has_kernel, func.name())
@@ -85,6 +85,8 @@ class _StorageInfo:
 
 class Simulator(TorchDispatchMode):
     """Runs operators without a GPU, and logs their allocations in `alloc_trace`."""
+
+    guesses = False  # whether a read of unknown values gets a guess, and no error
 
     def __init__(self, capability: tuple[int, int], decompositions: dict[str, Callable[..., Any]]) -> None:
         """`decompositions` has, by name, the operators that decompose differently on CUDA than on a CPU."""
@@ -170,6 +172,21 @@ class Simulator(TorchDispatchMode):
             self.random_read_at = self.random_read_at or quoted_caller()
         return known is not Knowledge.UNKNOWN
 
+    def readable(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return a real tensor to read in place of one whose values are unknown, or refuse."""
+        raise values.unknown_values()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Within this context, torch runs as without the simulator. It must not touch a fake tensor."""
+        with disable_current_modes(), without_function_modes():
+            yield
+
+    def adopt(self, storage: Any) -> None:
+        """Count a real storage, which no operator has made, as being on the GPU."""
+        storage.stepbench = info = _StorageInfo(self, Knowledge.KNOWN, on_gpu=True, real_bytes=0)
+        info.block = self._allocate(storage.nbytes()) if storage.nbytes() else None
+
     def on_free(self, info: _StorageInfo) -> None:
         """Log that a storage is freed, or hand its block to the result of a would-be in-place operator."""
         self._real_bytes -= info.real_bytes
@@ -189,7 +206,7 @@ class Simulator(TorchDispatchMode):
             subclasses.require_wrappers(wrappers)
             return NotImplemented  # the subclass then calls operators on the tensors that it wraps
         with DisableTorchFunction():
-            traits, kwargs = _traits(func), kwargs or {}
+            traits, kwargs = traits_of(func), kwargs or {}
             if traits.is_composite:
                 return self._decompose(func, args, kwargs)
             return func(*args, **kwargs) if traits.is_view else self._run(func, traits, args, kwargs)
@@ -267,7 +284,7 @@ class Simulator(TorchDispatchMode):
         on_gpu: bool,
     ) -> tuple[Any, Knowledge]:
         """Return the operator's result, real or fake, and what is known of its values."""
-        traits = _traits(func)
+        traits = traits_of(func)
         reads = traits.needs_values and (func is not aten.index.Tensor or has_mask(args[1]))
         if reads and known is not Knowledge.UNKNOWN and all(map(self.is_known, inputs)):
             return func(*args, **kwargs), known
@@ -286,7 +303,7 @@ class Simulator(TorchDispatchMode):
             return func(*args, **kwargs), known
         if known is not Knowledge.UNKNOWN:
             is_buffer = "empty" in traits.name or (traits.takes_template and not torch.is_grad_enabled())
-            if all(values.worth_computing(new, on_gpu, is_buffer, self._real_bytes) for new in meta.fresh):
+            if all(self._is_worth_computing(new, on_gpu, is_buffer) for new in meta.fresh):
                 try:
                     return func(*args, **kwargs), known
                 except NotImplementedError:  # it has only a CUDA kernel
@@ -296,6 +313,9 @@ class Simulator(TorchDispatchMode):
             self._track(chosen, Knowledge.ASSUMED, on_gpu)
             result = (result[0], chosen) if isinstance(result, tuple) else chosen
         return result, Knowledge.UNKNOWN
+
+    def _is_worth_computing(self, output: Layout, on_gpu: bool, is_buffer: bool) -> bool:
+        return values.worth_computing(output, on_gpu, is_buffer, self._real_bytes)
 
     def _meta_result(self, func: Any, traits: _Traits, args: Any, kwargs: dict[str, Any]) -> MetaResult:
         """Get the result's layout from a meta kernel or, failing that, from the CPU kernel on zeros."""

@@ -35,9 +35,10 @@ class Knowledge(enum.IntEnum):
     """How well a tensor's values are known, from the least to the most."""
 
     UNKNOWN = 0
-    ASSUMED = 1  # they follow from a top-k or an argmax that was assumed to be evenly spread
-    RANDOM = 2  # known, but another step would have others
-    KNOWN = 3
+    GUESSED = 1  # they follow from a guess that was made so that a script can go on
+    ASSUMED = 2  # they follow from a top-k or an argmax that was assumed to be evenly spread
+    RANDOM = 3  # known, but another step would have others
+    KNOWN = 4
 
 
 def is_harmless_read() -> bool:

@@ -39,20 +39,25 @@ class AllocTrace:
     def __init__(self) -> None:
         self.events: list[Event] = []
         self.live: set[Block] = set()
+        self.live_bytes = self.peak_bytes = 0  # as requested, before the allocator rounds them
 
     def allocate(self, size: int, module: str, kind: str = "temporaries", stream: Hashable = None) -> Block:
         block = Block(size, module, kind, stream)
         self.live.add(block)
+        self.live_bytes += size
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
         self.events.append(Change(block, True))
         return block
 
     def free(self, block: Block) -> None:
         self.live.remove(block)
+        self.live_bytes -= block.size
         self.events.append(Change(block, False))
 
     def undo_allocation(self, block: Block) -> None:
         """Remove a recent allocation from the trace, as if it had never happened."""
         self.live.remove(block)
+        self.live_bytes -= block.size
         index = next(i for i in reversed(range(len(self.events))) if self.events[i] == Change(block, True))
         del self.events[index]
 

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepbench.base.gpus import CONTEXT_BYTES, Target
-from stepbench.results.row import KINDS, PHASES, Fits, Memory, ModuleMemory
+from stepbench.results.row import KINDS, PHASES, Fits, Memory, ModuleMemory, Row, Variant
 from stepbench.simulator.memory.alloc_trace import Block, Change, Event
 from stepbench.simulator.memory.allocator import Allocator, OutOfMemory
 
@@ -59,6 +59,18 @@ def with_uncertainty(fits: Fits | None, memory: Memory, target: Target, less: in
     if fits == "no" and not cannot_fit((memory.peak_bytes or 0) - less, target):
         return "marginal"
     return fits
+
+
+def withhold_verdict(row: Row, stand_ins: Variant, target: Target) -> None:
+    """Mark the row as estimated with `stand_ins` in place of its own options, and make `fits` unknown.
+
+    The real step shares only its parameters and optimizer state with the estimated one. So `fits` is "no" if
+    those alone are too large.
+    """
+    row.observed["estimated_as"] = stand_ins
+    if row.fits:
+        row.observed["stand_in_fits"] = row.fits
+    row.fits = "no" if cannot_fit(row.memory.bytes_of("parameters", "optimizer_state"), target) else None
 
 
 def _fit(recording: Recording, least: int, reserved: int, capacity: int, overhead: int) -> tuple[Fits, int]:
@@ -128,7 +140,7 @@ def _at_peak(recording: Recording) -> Memory:
     sizes.update(changes[: peaks[phase][1]])
     return Memory(
         peak_bytes=peaks[phase][0],
-        by_phase={name: peaks[name][0] if name in peaks else None for name in PHASES},
+        by_phase=dict.fromkeys(PHASES) | {name: found[0] for name, found in peaks.items()},
         peak_phase=phase,
         at_peak=_by_kind(sizes),
         modules=_largest_modules(sizes),

@@ -1,0 +1,87 @@
+"""Run the user's script on the simulated GPU, in a process that can change none of their files."""
+
+import time
+from pathlib import Path
+from typing import Any
+
+from stepbench.base.gpus import Target
+from stepbench.base.redaction import without_secrets
+from stepbench.results.row import Row
+from stepbench.spec.job import Outcome, RowJob, abrupt_end
+from stepbench.spec.protocol import LOG_FILE
+from stepbench.spec.settings import Settings
+from stepbench.spec.simulation_orders import SimulationOrders
+from stepbench.spec.watch_protocol import SIMULATION_ORDERS
+from stepbench.study.grid import Planned
+from stepbench.study.launcher import Launcher, log_tail
+from stepbench.study.script.trial import UNGUARDED, Trial, digest_of, failure_of, protected_environment
+
+# No real GPU is touched, even where there is one. Each process that imports torch sees these.
+_WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
+_SEGFAULT_HINT = (
+    " Code that reads the memory of a tensor without values causes this, such as an extension or another "
+    "thread. The log in --out names the line."
+)
+
+
+class _TimedOut(Exception):
+    """The process has used up --timeout."""
+
+
+def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, target: Target) -> Row:
+    """Return the script's row. If it could not be estimated, the row's status says why."""
+    eager = entry.variant | {"compile": "off"}  # boost's own memory cannot be simulated
+    job = RowJob(task="", settings=settings, id=entry.id, model=entry.model, variant=eager, inspect=False)
+    blank = entry.blank_row("estimated")
+    blank.observed["source_files"] = {Path(entry.model.location).name: digest_of(entry.model.location)}
+    orders = SimulationOrders(target=target, scan_s=settings.scan_time, row=blank)
+    received: dict[str, Any] = {}
+    ends = time.monotonic() + settings.timeout
+
+    def check_time() -> None:
+        if time.monotonic() >= ends:
+            raise _TimedOut
+
+    with launcher.job_folder() as folder:
+        environment = protected_environment(job, launcher, folder) | _WITHOUT_GPU
+        trial = Trial(job, folder, environment | {SIMULATION_ORDERS: orders.model_dump_json()})
+        try:
+            outcome = _outcome(received, trial.run(received.__setitem__, check_time))
+        except _TimedOut:
+            outcome = _timed_out(received, settings.timeout)
+        if outcome.row and not received["started"]["refuses_native_writes"]:
+            outcome.row.warnings.append(UNGUARDED)
+        outcome.log = log_tail(folder / LOG_FILE) or None
+    hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
+    if outcome.row is None:
+        return entry.failed(hidden[1]).blank_row("estimated")
+    outcome.row.observed = hidden[1].row.observed
+    return outcome.row
+
+
+def _timed_out(received: dict[str, Any], timeout: float) -> Outcome:
+    if "estimated" in received:  # it hung while it was ending
+        return Outcome.model_validate(received["estimated"])
+    updates = received.get("updates")
+    when = f"after {updates:,} simulated updates" if updates else "before its first update"
+    return Outcome(status="timeout", reason=f"the script was still running at --timeout {timeout:g}, {when}.")
+
+
+def _outcome(received: dict[str, Any], status: int) -> Outcome:
+    answer = Outcome.model_validate(received["estimated"]) if "estimated" in received else None
+    if answer and (answer.status != "error" or not status):
+        return answer
+    if status < 0:
+        crashed = abrupt_end(status)
+        if crashed.reason and "SIGSEGV" in crashed.reason:
+            crashed.reason += _SEGFAULT_HINT
+        return crashed
+    if not status:
+        reason = (
+            "the script never stepped an optimizer: it did not import torch, or ended its process itself."
+        )
+        return Outcome(status="error", reason=reason)
+    failure = failure_of(received.get("ended", {}).get("exception"), status)
+    if failure.status == "oom":  # the simulated GPU never runs out
+        return Outcome(status="error", reason="this machine's RAM ran out while it was estimated.")
+    return failure

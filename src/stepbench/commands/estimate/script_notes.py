@@ -1,0 +1,55 @@
+"""The notes on a script's row: how its largest batch was found, what ran, and what remains in doubt."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from stepbench.results.row import Row
+
+_FIELDS_SHOWN = 2
+_SIMULATED = {"yes": "what was simulated fits.", "marginal": "what was simulated may fit."}
+
+
+def script_notes(row: Row) -> Iterator[str]:
+    observed = row.observed
+    if "simulated_updates" not in observed:
+        return
+    yield from map(_scan_note, observed["scans"])
+    if not any(scan["use"] == "training" for scan in observed["scans"]):
+        yield (
+            "the training batches come from no DataLoader, so no data was scanned. The largest that ran: "
+            f"{_shapes(observed.get('inputs', {}))}."
+        )
+    each = f" of {observed['micro_batches']} micro-batches" if observed["micro_batches"] > 1 else ""
+    evaluation = ", and its evaluation" if observed["evaluated"] else ". It was not seen to evaluate"
+    yield f"the peak covers the script's setup and {observed['simulated_updates']:,} updates{each}{evaluation}."
+    for doubt in observed.get("doubts", ()):
+        yield f"it may need more: {doubt}"
+    if "estimated_as" not in observed and (verdict := _SIMULATED.get(observed.get("stand_in_fits", ""))):
+        yield verdict
+    if row.fits in ("no", "marginal"):
+        yield 'to try other settings, pass the script its own flags, as in "train.py --batch {b}" --set b=4,8.'
+
+
+def _scan_note(scan: dict[str, Any]) -> str:
+    count, total = scan["examples"], scan["of_examples"]
+    if scan["complete"]:
+        extent = f"all {count:,} examples"
+    else:
+        extent = f"{count:,} of {total:,} examples" if total else f"the first {count:,} examples"
+    if scan["one_shape"]:
+        how = "They have one shape"
+    elif scan["order"] == "shuffled":
+        how = "Any of them may meet, so the largest were put into one batch"
+    elif scan["order"] == "fixed":
+        how = "Their order is fixed, and the largest batch is"
+    else:
+        how = "The largest batch of that epoch is"
+    return f"{scan['use']} data: scanned {extent}. {how}: {_shapes(scan['largest'])}."
+
+
+def _shapes(shapes: dict[str, list[int]]) -> str:
+    largest = list(shapes.items())[:_FIELDS_SHOWN]
+    texts = [
+        f"{'' if name.isdigit() else name} {'×'.join(map(str, shape))}".strip() for name, shape in largest
+    ]
+    return ", ".join(texts) or "unknown"

@@ -1,0 +1,213 @@
+"""Turn what was seen of a script into its row.
+
+The peak is that of the whole run, as `torch.cuda.max_memory_allocated` would give it at the end. Whatever the
+real run may need beyond that is a doubt, and a row with a doubt never says that it fits.
+"""
+
+import dataclasses
+import weakref
+from collections import Counter
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from stepbench.axes.attention import SDPA_KERNELS
+from stepbench.base.errors import summary
+from stepbench.base.gpus import CONTEXT_BYTES, Target
+from stepbench.base.numbers import size
+from stepbench.results.row import Check, Row
+from stepbench.script.simulation.feed import Feed, Progress
+from stepbench.script.simulation.phases import EVALUATION, Phases
+from stepbench.script.simulation.sizes import Size, size_of
+from stepbench.simulator.context import SimulatedGpu
+from stepbench.simulator.device.guessing import GuessingSimulator
+from stepbench.simulator.memory import replay
+from stepbench.simulator.memory.alloc_trace import Block, Change, Event
+from stepbench.spec.simulation_orders import SimulationOrders
+
+_NOTABLE_GROWTH = 10**6
+# Changing shapes fragment the allocator's cache, which a few steps do not show. A "yes" leaves this share of
+# the activations and temporaries free. It is an allowance, and no measured value.
+_FRAGMENTATION = 0.2
+
+
+@dataclasses.dataclass
+class Seen:
+    """What the hooks have seen of the script."""
+
+    gpu: SimulatedGpu
+    simulator: GuessingSimulator
+    phases: Phases
+    progress: Progress
+    models: weakref.WeakSet[nn.Module] = dataclasses.field(default_factory=weakref.WeakSet)
+    optimizers: dict[int, torch.optim.Optimizer] = dataclasses.field(default_factory=dict)
+    feeds: dict[object, Feed] = dataclasses.field(default_factory=dict)
+    inputs: dict[int, set[Size]] = dataclasses.field(default_factory=dict)  # of each model's training calls
+    latest_inputs: Size | None = None
+    # The live bytes and the latest inputs, at the end of each update that had only the largest batch.
+    settled: list[tuple[int, Size | None]] = dataclasses.field(default_factory=list)
+    accumulation: int = 0
+    evaluated: bool = False
+    skips_layers: bool = False
+    generated_at: str | None = None
+
+    def note_inputs(self, model: nn.Module, args: Any, kwargs: dict[str, Any]) -> None:
+        named = {f"input {index}": value for index, value in enumerate(args)} | kwargs
+        self.latest_inputs = size_of(named, reads_values=False)
+        self.inputs.setdefault(id(model), set()).add(self.latest_inputs)
+
+    def tensors(self) -> Iterator[torch.Tensor]:
+        """Yield the parameters and buffers of all models."""
+        for model in self.models:
+            yield from (*model.parameters(), *model.buffers())
+
+
+def fill(orders: SimulationOrders, seen: Seen, pending: list[str], error: BaseException | None) -> Row:
+    """Return the row. `pending` is what the script never got to, and `error` ended it after its training."""
+    row, target = orders.row.model_copy(deep=True), orders.target
+    feeds = [feed for feed in seen.feeds.values() if feed.trains or feed.evaluates]
+    recording = replay.Recording(
+        [], [], _whole_run(seen, max((f.unsimulated_bytes for f in feeds), default=0))
+    )
+    row.memory, row.fits = replay.estimate_memory(recording, target, CONTEXT_BYTES)
+    row.memory.by_kind = {**(row.memory.at_peak or {}), **seen.phases.largest}
+    _describe(row, seen, feeds)
+    row.warnings += _caveats(seen, feeds)
+    _allow_for_shapes(row, feeds, target)
+    doubts = [*_doubts_about_data(seen, feeds), *_doubts_about_steps(seen), *(f"{text}." for text in pending)]
+    if error:
+        doubts.append(f"the script failed after its training steps: {summary(error, 200)}")
+    if doubts:
+        row.observed["doubts"] = doubts
+        if row.fits not in ("no", None):
+            row.observed["stand_in_fits"], row.fits = row.fits, None
+    if seen.simulator.skipped_compilation or row.variant["compile"] != "off":
+        replay.withhold_verdict(row, {"compile": "off"}, target)
+    return row
+
+
+def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
+    """Return the allocation trace, with the evaluations that the real run has and this one had not.
+
+    One that ran before the first update is repeated at the end, beside the optimizer's state. The results of
+    batches that were left out count twice, since concatenating them makes a copy.
+    """
+    phases = seen.phases
+    phases.label_parameters(seen.tensors())
+    phases.enter("")
+    events = list(seen.simulator.alloc_trace.events)
+    for early in phases.early_evaluations:
+        counts = Counter(event.block for event in early if isinstance(event, Change))
+        events += [event for event in early if isinstance(event, Change) and counts[event.block] == 2]
+        events.append(EVALUATION)
+    if not unsimulated_bytes:
+        return events
+    extended: list[Event] = []
+    start = 0
+    for end, event in enumerate(events):
+        if isinstance(event, str):
+            kept = Block(2 * unsimulated_bytes, "(results of evaluation)")
+            part = events[start:end]
+            extended += [Change(kept, True), *part, Change(kept, False)] if event == EVALUATION else part
+            extended.append(event)
+            start = end + 1
+    return extended
+
+
+def _describe(row: Row, seen: Seen, feeds: list[Feed]) -> None:
+    parameters = {weight for model in seen.models for weight in model.parameters()}
+    row.parameters = sum(weight.numel() for weight in parameters) or None
+    row.trainable_parameters = sum(weight.numel() for weight in parameters if weight.requires_grad) or None
+    row.check = Check(verdict="skipped", reason="an estimate has no values to compare.")
+    kernels = [kernel for kernel in SDPA_KERNELS if kernel in seen.gpu.attention.chosen]
+    row.observed |= {
+        "attention_kernel": "+".join(kernels) or None,
+        "optimizers": [type(optimizer).__name__ for optimizer in seen.optimizers.values()],
+        "simulated_updates": seen.progress.updates,
+        "micro_batches": seen.accumulation,
+        "evaluated": seen.evaluated,
+        "scans": [
+            {
+                "use": "training" if feed.trains else "evaluation",
+                "order": feed.scan.order,
+                "examples": feed.scan.examples,
+                "of_examples": feed.scan.of_examples,
+                "complete": feed.scan.is_complete,
+                "one_shape": not feed.scan.varies,
+                "largest": feed.scan.batches[0].size.largest_shapes(),
+            }
+            for feed in feeds
+        ],
+    }
+    if sizes := [inputs for each in seen.inputs.values() for inputs in each]:
+        row.observed["inputs"] = max(sizes, key=lambda inputs: inputs.rank).largest_shapes()
+    if seen.simulator.routed_at:
+        row.observed["routing"] = "even"
+
+
+def _allow_for_shapes(row: Row, feeds: list[Feed], target: Target) -> None:
+    """Weaken a "yes" by fragmentation, and a "no" that needs all the largest examples to meet."""
+    at_peak = row.memory.at_peak or {}
+    varying = at_peak.get("activations", 0) + at_peak.get("temporaries", 0)
+    certain = min((feed.scan.certain_share for feed in feeds), default=1.0)
+    less = round(varying * (1 - certain)) + 2 * max((feed.unsimulated_bytes for feed in feeds), default=0)
+    # The allocator releases its cache before it fails, so the allowance goes on top of the tensors.
+    tensors = row.memory.model_copy(update={"process_bytes": (row.memory.peak_bytes or 0) + CONTEXT_BYTES})
+    more = round(_FRAGMENTATION * varying) if any(feed.scan.varies for feed in feeds) else 0
+    row.fits = replay.with_uncertainty(row.fits, tensors, target, less, more)
+
+
+def _doubts_about_data(seen: Seen, feeds: list[Feed]) -> Iterator[str]:
+    for feed in feeds:
+        scan, use = feed.scan, "training" if feed.trains else "evaluation"
+        if not (scan.is_complete or scan.is_stacked):
+            yield f"the {use} data that was not scanned may have a larger batch. Raise --scan-time."
+        elif scan.order == "sampled" and scan.varies:
+            yield f"the {use} data is batched by the script's own rule, and another epoch may differ."
+        if scan.batches[0].size.is_text:
+            yield f"the {use} loader gives text, which was ranked by its characters and not by its tokens."
+        if feed.trains and not feed.is_covered:
+            yield "the script ended before each of the largest batches had run."
+    if not any(feed.trains for feed in feeds):
+        if any(len(sizes) > 1 for sizes in seen.inputs.values()):
+            yield "the batches vary in shape and come from no DataLoader, so a later one may be larger."
+    elif len({inputs for _, inputs in seen.settled}) > 1:
+        yield "the model's inputs vary in shape although the loader's batch does not, so they may get larger."
+
+
+def _doubts_about_steps(seen: Seen) -> Iterator[str]:
+    live = [live_bytes for live_bytes, _ in seen.settled]
+    if (
+        len(live) > 1
+        and (growth := min(b - a for a, b in zip(live, live[1:], strict=False))) > _NOTABLE_GROWTH
+    ):
+        yield f"each update keeps {size(growth)} more on the GPU. If that goes on, no GPU is large enough."
+    if seen.progress.updates < 2:
+        yield "the script made only one update, so no pass ran beside the optimizer's state."
+    if line := seen.simulator.counted_at:
+        yield f"{line} reads a number that depends on the weights, and got a guess."
+    if seen.generated_at:
+        yield f"{seen.generated_at} generates text, whose length depends on the weights."
+    if any(isinstance(module, nn.RNNBase) for model in seen.models for module in model.modules()):
+        yield "cuDNN keeps different buffers for recurrent layers, so their activations are a rough guess."
+
+
+def _caveats(seen: Seen, feeds: list[Feed]) -> Iterator[str]:
+    simulator = seen.simulator
+    if simulator.branched_at:
+        yield f"{simulator.branched_at} tests values that depend on the weights. Only one outcome was run."
+    if simulator.masked_at:
+        yield f"{simulator.masked_at} selects by a mask that depends on the weights. All was selected."
+    if simulator.routed_at:
+        yield f"{simulator.routed_at} depends on a top-k or an argmax. All choices are taken equally often."
+    if seen.skips_layers:
+        yield "LayerDrop skips random layers. This is the largest step, which skips none."
+    if unsimulated := max((feed.unsimulated_bytes for feed in feeds), default=0):
+        yield (
+            f"evaluation keeps its results on the GPU. The batches that did not run would add "
+            f"{size(unsimulated)}, which is counted twice to allow for concatenating them."
+        )
+    for asked, used in seen.gpu.external_attention.replacements.items():
+        yield f"transformers gives this model {used} in place of {asked}."

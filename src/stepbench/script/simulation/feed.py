@@ -1,0 +1,127 @@
+"""Give the script a loader's largest batches in place of its own, and end passes that show nothing new.
+
+Until the first update, and again at the end, the script gets the largest batch. In between it gets each other
+candidate twice in a row. So each one meets the optimizer's state, the gradients of an earlier micro-batch, and
+the outputs that the script keeps from the batch before.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import functools
+import time
+from collections.abc import Iterator
+from typing import Any
+
+from stepbench.script.simulation.scan import ITERATE, Scan, scan
+from stepbench.simulator.device.guessing import GuessingSimulator
+
+_SETTLING = 4  # evaluation batches after the candidates, which show whether results pile up on the GPU
+_NOTABLE_SHARE = 0.001  # of the peak
+
+
+@dataclasses.dataclass
+class Progress:
+    """How far the script has come. The session writes it, and the loaders read it."""
+
+    has_model: bool = False  # until then, loaders give their own batches
+    updates: int = 0
+    training_calls: int = 0  # calls of a model with gradients on
+    inference_calls: int = 0
+    ends_epochs: bool = False  # training passes end after one batch, to reach what follows them
+
+
+class Feed:
+    """The scan of one loader, and what the script has got of it."""
+
+    def __init__(self, loader: Any, seconds: float, simulator: GuessingSimulator, progress: Progress) -> None:
+        self.loader, self.seconds, self.simulator, self.progress = loader, seconds, simulator, progress
+        self.trains = self.evaluates = False
+        self.unsimulated_bytes = 0  # what evaluation would have kept of the batches that it did not get
+        self._steady_batches = 0  # given since the first update
+
+    @functools.cached_property
+    def scan(self) -> Scan:
+        return scan(self.loader, self.seconds, self.simulator)
+
+    @property
+    def is_covered(self) -> bool:
+        """Whether the script has got every candidate since its first update, and has used them."""
+        others = len(self.scan.batches) - 1
+        return not others or self._steady_batches > 2 * others + 1  # a framework may fetch one ahead
+
+    def _length(self) -> float:
+        with contextlib.suppress(TypeError):
+            return len(self.loader)
+        return self.scan.count if self.scan.is_complete else float("inf")
+
+    def _batch(self, index: int) -> Any:
+        batches = self.scan.batches
+        return copy.deepcopy(batches[index if index < len(batches) else 0].content)
+
+    def one_pass(self) -> Iterator[Any]:
+        progress, given = self.progress, 0
+        if not progress.has_model:  # as when the script computes the data's mean
+            for batch in ITERATE(self.loader):
+                yield batch
+                given += 1
+                if progress.has_model:
+                    break
+            else:
+                return
+        length = self._length() if self.scan.batches else 0
+        training_before, inference_before = progress.training_calls, progress.inference_calls
+        kept: list[int] = []  # the live bytes before each batch of an evaluation
+        started, in_order = time.monotonic(), 0
+        while given < length:
+            if progress.training_calls > training_before:
+                self.trains = True
+                if progress.ends_epochs:
+                    return
+            elif progress.inference_calls > inference_before:
+                self.evaluates, inference_before = True, progress.inference_calls
+                kept.append(self.simulator.alloc_trace.live_bytes)
+                if self._has_evaluated_enough(kept, length - given, time.monotonic() - started):
+                    return
+            if self.trains:
+                self._steady_batches += progress.updates > 0
+                index = (self._steady_batches + 1) // 2
+            else:
+                index, in_order = in_order, in_order + 1
+            given += 1
+            yield self._batch(index)
+        self.trains |= progress.training_calls > training_before
+        self.evaluates |= (
+            progress.training_calls == training_before and progress.inference_calls > inference_before
+        )
+
+    def _has_evaluated_enough(self, kept: list[int], left: float, seconds: float) -> bool:
+        """A pass goes on while its results pile up on the GPU, as Trainer's logits do, and time remains."""
+        if len(kept) < len(self.scan.batches) + _SETTLING:
+            return False
+        recent = kept[len(self.scan.batches) + 1 :]
+        growth = (max(recent[len(recent) // 2 :]) - max(recent[: len(recent) // 2])) / (
+            len(recent) - len(recent) // 2
+        )
+        to_come = growth * min(left, self.scan.count if left == float("inf") else left)
+        if to_come <= _NOTABLE_SHARE * self.simulator.alloc_trace.peak_bytes:
+            return True
+        if seconds > self.seconds:
+            self.unsimulated_bytes = max(self.unsimulated_bytes, round(to_come))
+        return seconds > self.seconds
+
+
+class Batches:
+    """The iterator of one pass, which has a length as a DataLoader's iterator has."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._loader, self._batches = feed.loader, feed.one_pass()
+
+    def __iter__(self) -> "Batches":
+        return self
+
+    def __next__(self) -> Any:
+        return next(self._batches)
+
+    def __len__(self) -> int:
+        return len(self._loader)

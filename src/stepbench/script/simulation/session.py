@@ -1,0 +1,261 @@
+"""Follow a script's training on the simulated GPU, and end the script once nothing new is to be seen.
+
+Training has been seen when every candidate batch has run with the optimizer's state in place, and then two
+updates have ended with the largest. If the script shows signs of an evaluation that has not run, it goes on:
+first as it is, and then with its epochs cut short, until the evaluation has run or the time is up.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+import time
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader
+
+from stepbench.axes.optimizer import params_of
+from stepbench.base.errors import UnsupportedError
+from stepbench.base.patches import patched
+from stepbench.compat import patch_points
+from stepbench.compat.autograd_graph import backward_is_running, leaves
+from stepbench.compat.tensors import version
+from stepbench.script.simulation import answer
+from stepbench.script.simulation.evaluation import EvaluationSites
+from stepbench.script.simulation.feed import Batches, Feed, Progress
+from stepbench.script.simulation.phases import EVALUATION, Phases
+from stepbench.simulator.context import SimulatedGpu, needs_real_gpu
+from stepbench.simulator.device.guessing import GuessingSimulator
+from stepbench.simulator.layerdrop import keep_every_layer
+from stepbench.spec.job import Outcome
+from stepbench.spec.simulation_orders import SimulationOrders
+from stepbench.spec.watch_protocol import Topic
+
+_SETTLED_UPDATES = 2
+_BATCHES_WITHOUT_LOADER = 8  # that must show one shape
+_UNCUT_SHARE = 0.25  # of the time to look for evaluation, in which epochs are not cut short
+_MOST_PASSES_PER_UPDATE = 4096
+
+
+class Session(answer.Seen):
+    """The hooks on modules, backward passes, optimizers and loaders, and what they have seen."""
+
+    def __init__(
+        self,
+        gpu: SimulatedGpu,
+        orders: SimulationOrders,
+        send: Callable[[Topic, Any], None],
+        contexts: contextlib.ExitStack,
+    ) -> None:
+        assert isinstance(gpu.simulator, GuessingSimulator)
+        super().__init__(gpu, gpu.simulator, Phases(gpu.simulator), Progress())
+        self._orders, self._send, self.contexts, self._pid = orders, send, contexts, os.getpid()
+        self.awaits_validation = False  # a framework has one to run
+        self._sites = EvaluationSites()
+        self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+        self._created: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
+        self._steps: Counter[int] = Counter()  # by optimizer
+        self._passes = self._passes_in_update = self._calls_when_cut = 0
+        self._by_hand: list[tuple[torch.Tensor, int]] = []  # without an optimizer: parameters and versions
+        self._training_seen_at: float | None = None
+        hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+            (nn.Module, "__call__", self._call),
+            (nn.Module, "eval", self._eval),
+            (*patch_points.RUN_BACKWARD, self._backward),
+            (*patch_points.OPTIMIZER_CREATED, self._optimizer_created),
+            (DataLoader, "__init__", self._loader_created),
+            (DataLoader, "__iter__", self._iterate),
+        ]
+        contexts.enter_context(
+            patched([(o, name, self._around(getattr(o, name), h)) for o, name, h in hooks])
+        )
+        contexts.enter_context(self.phases.tracker.watching())
+        register_optimizer_step_post_hook(lambda optimizer, *_: self._after_step(optimizer))
+
+    def _around(self, function: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return hook(function, *args, **kwargs) if os.getpid() == self._pid else function(*args, **kwargs)
+
+        return call
+
+    def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        simulator, progress = self.simulator, self.progress
+        if simulator.in_model or backward_is_running() or next(module.parameters(), None) is None:
+            return call(module, *args, **kwargs)
+        if module not in self.models:
+            self._add_model(module)
+        self._sites.note_stack()
+        is_trained = any(weight.requires_grad for weight in module.parameters())
+        if torch.is_grad_enabled() and is_trained:
+            progress.training_calls += 1
+            self.phases.enter("forward")
+            self.note_inputs(module, args, kwargs)
+        elif is_trained and (not module.training or self.phases.current != "forward"):
+            progress.inference_calls += 1
+            self.phases.enter(EVALUATION)
+            self.evaluated = True
+        else:  # a frozen model, such as a teacher
+            progress.inference_calls += 1
+        self._stop_if_out_of_time()
+        simulator.in_model = True
+        try:
+            return call(module, *args, **kwargs)
+        finally:
+            simulator.in_model = False
+
+    def _add_model(self, model: nn.Module) -> None:
+        self.models.add(model)
+        self.progress.has_model = self.simulator.stepping = True
+        self.skips_layers |= keep_every_layer(model)
+        self.simulator.hide_values(
+            weight for weight in model.parameters() if not nn.parameter.is_lazy(weight)
+        )
+        self.phases.add_model(model)
+
+    def _eval(self, call: Callable[..., Any], module: nn.Module) -> Any:
+        self._sites.note_stack()
+        return call(module)
+
+    def _backward(self, call: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if backward_is_running() or not kwargs.get("accumulate_grad", True):
+            return call(outputs, *args, **kwargs)
+        if any(version(weight) != before for weight, before in self._by_hand):
+            self._end_update()
+        trained = leaves(outputs)
+        if trained and not any(self.simulator.on_gpu(weight) for weight in trained):
+            self._fail(f"the script trains on the CPU, although it was offered {self._orders.target.name}.")
+        self._passes, self._passes_in_update = self._passes + 1, self._passes_in_update + 1
+        if self._passes_in_update > _MOST_PASSES_PER_UPDATE:
+            self._fail(f"the script ran {_MOST_PASSES_PER_UPDATE:,} backward passes with no optimizer step.")
+        self.phases.label_parameters([*trained, *self.tensors()])
+        self.phases.enter("forward")
+        self.phases.enter("backward")
+        result = call(outputs, *args, **kwargs)
+        self.phases.label_gradients(trained)
+        self.phases.enter("optimizer")
+        self._by_hand = [] if self._created else [(weight, version(weight)) for weight in trained]
+        return result
+
+    def _optimizer_created(self, call: Callable[..., None], optimizer: torch.optim.Optimizer) -> None:
+        call(optimizer)
+        self._created.add(optimizer)
+        self.progress.has_model = True
+
+    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        if not self._passes:
+            return  # a step before any gradient, as to silence a scheduler's warning
+        self._steps[id(optimizer)] += 1
+        self.optimizers[id(optimizer)] = optimizer
+        self.phases.label_state(self.optimizers.values())
+        if max(self._steps.values()) > self.progress.updates:
+            self._end_update()
+
+    def _end_update(self) -> None:
+        self.progress.updates += 1
+        self._send("updates", self.progress.updates)
+        self.accumulation, self._passes_in_update = max(self.accumulation, self._passes_in_update), 0
+        self.phases.has_state = True
+        training = [feed for feed in self.feeds.values() if feed.trains]
+        if self.progress.updates > 1 and all(feed.is_covered for feed in training):
+            self.settled.append((self.simulator.alloc_trace.live_bytes, self.latest_inputs))
+        is_enough = len(self.settled) >= _SETTLED_UPDATES and (
+            training or self._passes >= _BATCHES_WITHOUT_LOADER
+        )
+        if is_enough and self._training_seen_at is None:
+            self._training_seen_at = time.monotonic()
+        if self._training_seen_at is not None and not (self.awaits_validation or self._pending()):
+            self._stop()
+        self._stop_if_out_of_time()
+
+    @property
+    def has_seen_training(self) -> bool:
+        return self._training_seen_at is not None
+
+    def _stop_if_out_of_time(self) -> None:
+        """Limit the search for what is pending. An evaluation that has begun runs to its end."""
+        if self._training_seen_at is None or self.awaits_validation or self.phases.current == EVALUATION:
+            return
+        share = (time.monotonic() - self._training_seen_at) / self._orders.scan_s
+        if (
+            share > 1
+            and self.progress.ends_epochs
+            and self.progress.training_calls > self._calls_when_cut + 2
+        ):
+            self._stop()
+        if share > _UNCUT_SHARE and not self.progress.ends_epochs:
+            self.progress.ends_epochs, self._calls_when_cut = True, self.progress.training_calls
+
+    def _pending(self) -> list[str]:
+        """Describe what the script has prepared and not yet done."""
+        pending = []
+        used = [feed.loader for feed in self.feeds.values()]
+        evaluated = max((_rows(feed.loader) for feed in self.feeds.values() if feed.evaluates), default=0)
+        for loader in self._loaders:
+            if _rows(loader) > evaluated and not any(loader.dataset is other.dataset for other in used):
+                pending.append(f"a DataLoader with batches of {_rows(loader):,} was never used")
+        if self.awaits_validation or not self.evaluated:
+            if line := self._sites.first_unreached():
+                pending = [f"{line} looks like evaluation, and was not reached"]
+            elif self.awaits_validation:
+                pending = ["the script ended before it evaluated"]
+        stepped = {id(weight) for optimizer in self.optimizers.values() for weight in params_of(optimizer)}
+        for optimizer in self._created:
+            if not stepped.issuperset(map(id, params_of(optimizer))):
+                pending.append(f"the optimizer {type(optimizer).__name__} never took a step")
+        return list(dict.fromkeys(pending))
+
+    def _loader_created(self, call: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
+        call(loader, *args, **kwargs)
+        self._loaders.add(loader)
+
+    def _iterate(self, call: Callable[..., Any], loader: Any) -> Batches:
+        # Trainer makes a new loader for each evaluation, which needs no new scan.
+        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
+        collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
+        is_plain = type(sampler) in (torch.utils.data.SequentialSampler, torch.utils.data.RandomSampler)
+        key = (id(loader.dataset), id(collator), _rows(loader), type(sampler)) if is_plain else id(loader)
+        if key not in self.feeds:
+            self.feeds[key] = Feed(loader, self._orders.scan_s, self.simulator, self.progress)
+        return Batches(self.feeds[key])
+
+    def report(self, error: BaseException | None = None) -> None:
+        """Send the row, or the reason why there is none. The parent explains an ordinary failure."""
+        refusal = error if isinstance(error, UnsupportedError) else error and needs_real_gpu(error)
+        if self.has_seen_training or (self.progress.updates and error is None):
+            outcome = Outcome(row=answer.fill(self._orders, self, self._pending(), refusal or error))
+        elif refusal:
+            outcome = Outcome(status="unsupported", reason=str(refusal))
+        elif error is None:
+            seen = f"{self.progress.training_calls:,} calls of a model and {self._passes:,} backward passes"
+            outcome = Outcome(
+                status="error", reason=f"the script never stepped an optimizer. It made {seen}."
+            )
+        else:
+            return
+        self._send("estimated", outcome.model_dump(mode="json"))
+
+    def _fail(self, reason: str) -> NoReturn:
+        self._send("estimated", Outcome(status="error", reason=reason).model_dump(mode="json"))
+        self._exit()
+
+    def _stop(self) -> NoReturn:
+        self.report()
+        self._exit()
+
+    def _exit(self) -> NoReturn:
+        """End the process at once, so that no `finally` saves or reports a model without values."""
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(AttributeError, OSError, ValueError):
+                stream.flush()
+        os._exit(0)
+
+
+def _rows(loader: Any) -> int:
+    return int(loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1)
