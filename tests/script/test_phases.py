@@ -8,7 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from stepbench.results.row import Row
 from stepbench.spec.watch_protocol import StepReport
+from stepbench.study.script.row import ScriptRow
 
 PLAIN = [50, 10, 20, 5, 1]  # data, forward, backward, optimizer, other
 
@@ -301,6 +303,46 @@ def test_events_are_reused_and_never_waited_for(loops):
     assert phases(loops["gpu_far_behind"]) == [[None, 10, 20, 5, 0]] * 197
     returned = loops["gpu_far_behind"]["returned"]
     assert returned["synchronisations"] == 0 and returned["events"] < 100
+
+
+def summary(loop):
+    report = ScriptRow(None)
+    for message in loop["messages"]:
+        report.receive(*message)
+    row = report.fill(Row(id="", model="", variant={}), 0)
+    assert row.warnings == []
+    return row.watch
+
+
+def test_other_is_divided_into_the_copy_saving_and_the_rest(loops):
+    watch = summary(loops["gpu_copies_and_reads"])
+    assert (watch.copy_ms, watch.copied_bytes) == (pytest.approx(4), 16)
+    assert watch.other_parts_ms == pytest.approx({"after optimizer": 7, "copy": 4, "saving": 3})
+    assert sum(watch.other_parts_ms.values()) == pytest.approx(watch.mean_ms["other"])
+    assert watch.saving_ms == pytest.approx(120)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("gpu_copies_and_reads", 38), ("gpu_blocking_copy", 34)])
+def test_a_wait_for_the_gpu_has_its_line(loops, name, expected):
+    watch = summary(loops[name])
+    ((line, ms),) = watch.gpu_waits_ms.items()
+    assert line.startswith("on_fake_gpu.py:") and (ms, watch.copy_ms) == pytest.approx((expected, 4))
+
+
+def test_saving_costs_only_what_the_gpu_does_not_hide(loops):
+    assert summary(loops["gpu_hides_saving"]).other_parts_ms == pytest.approx({"saving": 6})
+
+
+def test_transfers_are_observed_less_often_where_that_costs_more(loops):
+    def observed(name):
+        return [step.kind for step in steps(loops[name]) if step.copies is not None]
+
+    assert observed("gpu_many_small_functions") == ["warmup", "measured", "measured"]
+    assert len(observed("gpu_copies_and_reads")) > 20 and observed("plain") == []
+
+
+def test_the_start_of_an_epoch_is_told_from_the_other_batches(loops):
+    assert [round(step.epoch_start_ms) for step in steps(loops["epochs"], "measured")] == [0, 350, 0, 0, 0]
 
 
 def test_emulated_bf16_is_named(loops):

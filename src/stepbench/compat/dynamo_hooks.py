@@ -4,6 +4,7 @@ This module loads inside the user's script, so importing it must not import Dyna
 """
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -42,6 +43,14 @@ def compilations() -> int:
     from stepbench.compat.dynamo import graph_count  # imports Dynamo, which the script has done by now
 
     return graph_count()
+
+
+def uses_cuda_graphs() -> bool:
+    """Whether Inductor runs compiled code in CUDA graphs, as with `mode="reduce-overhead"`."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    if not trees or not torch.cuda.is_initialized():
+        return False
+    return trees.get_manager(torch.cuda.current_device(), create_if_none_exists=False) is not None
 
 
 def around_compiled_functions(

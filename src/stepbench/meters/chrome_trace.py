@@ -35,14 +35,29 @@ def record(step: MarkedStep, device: torch.device, step_ms: float, modules: Mapp
 
     Pass no modules for a compiled model, because the hooks would make it recompile.
     """
-    hooked = _module_ranges(modules) if modules else contextlib.nullcontext()
-    with hooked, profiler(device.type == "cuda", record_shapes=True) as run:
+    with module_ranges(modules), profiler(device.type == "cuda", record_shapes=True) as run:
         with record_function("warm-up"):  # this step absorbs the profiler's own start-up cost
             step(no_mark)
-        for number in range(1 if step_ms >= _SLOW_STEP_MS else _STEPS):
-            with record_function(f"stepbench::{STEP} step {number + 1}"):
+        for name in step_names(step_ms):
+            with step_range(name):
                 step(mark_end)
         synchronize(device)
+    trace = exported(run)
+    trace["traceEvents"] = with_ranges(trace["traceEvents"])
+    return trace
+
+
+def step_names(step_ms: float) -> list[str]:
+    """Return a name for each step to trace."""
+    return [f"step {number + 1}" for number in range(1 if step_ms >= _SLOW_STEP_MS else _STEPS)]
+
+
+def step_range(name: str) -> record_function:
+    return record_function(f"stepbench::{STEP} {name}")
+
+
+def exported(run: Any) -> Event:
+    """Return a finished profile as PyTorch writes it."""
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder) / "trace.json"
         run.export_chrome_trace(str(path))
@@ -51,7 +66,6 @@ def record(step: MarkedStep, device: torch.device, step_ms: float, modules: Mapp
         except (OSError, ValueError) as error:
             raise StepbenchError(f"PyTorch's profiler wrote no readable trace: {error}") from None
     trace.pop("traceName", None)  # the temporary file's
-    trace["traceEvents"] = with_ranges(trace["traceEvents"])
     return trace
 
 
@@ -118,7 +132,9 @@ def _range(name: str, category: str, track: Event, start: float, end: float, **a
     return {"ph": "X", "cat": category, "name": name, **place, "args": args}
 
 
-def _module_ranges(modules: Mapping[nn.Module, str]) -> contextlib.AbstractContextManager[None]:
+def module_ranges(modules: Mapping[nn.Module, str]) -> contextlib.AbstractContextManager[None]:
+    """A context in which each call of one of `modules` has a range with its name."""
+
     def label(name: str, module: nn.Module) -> str:
         # The profiler writes names into its JSON as they are.
         return re.sub(r'["\\\x00-\x1f]', "_", f"stepbench::{MODULE} {name} ({type(module).__name__})")
@@ -134,4 +150,4 @@ def _module_ranges(modules: Mapping[nn.Module, str]) -> contextlib.AbstractConte
         if id(module) in labels:
             running.pop().__exit__(None, None, None)
 
-    return around_every_module(enter, leave)
+    return around_every_module(enter, leave) if modules else contextlib.nullcontext()

@@ -79,15 +79,6 @@ class Gpu:
     def clock_mhz(self) -> int | None:
         return _ask(pynvml.nvmlDeviceGetClockInfo, self._handle, pynvml.NVML_CLOCK_SM)
 
-    def busy_share(self) -> float | None:
-        """Return the share of the latest fraction of a second in which any process had a kernel running."""
-        rates = _ask(pynvml.nvmlDeviceGetUtilizationRates, self._handle)
-        return None if rates is None else rates.gpu / 100
-
-    def power_w(self) -> float | None:
-        milliwatts = _ask(pynvml.nvmlDeviceGetPowerUsage, self._handle)
-        return None if milliwatts is None else milliwatts / 1000
-
     def mean_power_w(self, work: Callable[[], object]) -> float | None:
         """Run `work`, and return the mean power that the GPU drew meanwhile.
 

@@ -64,7 +64,8 @@ def summarize(row: Row, rule: Rule, device_name: str | None) -> None:
         per_step = statistics.geometric_mean(counted) if all(counted) else getattr(row, f"{unit}_per_step")
         setattr(row, f"{unit}_per_s", per_step / seconds if per_step else None)
     row.tflops_per_s = row.flops_per_step / seconds / 1e12 if row.flops_per_step else None
-    peak = peak_tflops(device_name, row.observed.get("computes_in") or row.variant.get("precision"))
+    precision = row.variant.get("precision") or row.observed.get("precision")
+    peak = peak_tflops(device_name, row.observed.get("computes_in") or precision)
     row.mfu = row.tflops_per_s / peak / len(row.ranks or [row]) if row.tflops_per_s and peak else None
     row.gb_per_s = row.bytes_per_step / seconds / 1e9 if row.bytes_per_step else None
     row.energy_j = row.power_w * seconds if row.power_w else None

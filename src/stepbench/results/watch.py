@@ -6,6 +6,10 @@ from pydantic import Field
 
 from stepbench.results.record import Record
 
+Cause = Literal[
+    "loader", "epoch start", "copy", "padding", "gpu waits", "launches", "saving", "evaluation", "other"
+]
+
 
 class Growth(Record):
     """The trend of one kind of memory, read at the end of each measured step."""
@@ -27,6 +31,26 @@ class Straggler(Record):
     """The mean time per step by which it is later than a typical rank."""
     phase: str
     """The phase in which it loses the most time."""
+
+
+class Loader(Record):
+    """The DataLoader that feeds training."""
+
+    workers: int
+    epoch_start_ms: float
+    """The mean time per step spent waiting for the first batch of an epoch. It is a part of data."""
+    suggested_workers: int | None = None
+    """As many as would keep up with the step, or as this machine has cores for."""
+
+
+class Bottleneck(Record):
+    """A cause of lost time, with an estimate of what its remedy would gain."""
+
+    cause: Cause
+    saved_ms: float
+    """The mean time per step that the remedy would save at best."""
+    speedup: float
+    """The speedup of training from that, with the evaluation between the steps included."""
 
 
 class Watch(Record):
@@ -68,6 +92,27 @@ class Watch(Record):
     """The GPU's peak, where evaluation took it above the row's."""
     gpu_busy: float | None = None
     """The mean share of the time in which the GPU ran a kernel of any process, according to NVML."""
+    evaluation_between_steps_ms: float | None = None
+    """The part of evaluation_ms that came between measured steps."""
+    other_parts_ms: dict[str, float] = Field(default_factory=dict)
+    """What the mean `other` consists of.
+
+    The keys are copy, saving, logging and zero_grad, and for the rest of the script's code the phase that it
+    follows, as in `after optimizer`.
+    """
+    saving_ms: float | None = None
+    """The total time of saving tensors to files, in the measured steps and the evaluation between them."""
+    copy_ms: float | None = None
+    """The mean time per step of the script's copies to the GPU, on the training stream."""
+    copied_bytes: int | None = None
+    """The mean bytes per step in those copies."""
+    gpu_waits_ms: dict[str, float] | None = None
+    """The mean time per step that Python waited for the GPU outside the model, by source line."""
+    loader: Loader | None = None
+    why_no_flops: str | None = None
+    """Why the row has no flops_per_step."""
+    bottlenecks: list[Bottleneck] = Field(default_factory=list)
+    """The causes that cost 5% of the time or more, the costliest first."""
     gpu_growth: Growth | None = None
     host_growth: Growth | None = None
     straggler: Straggler | None = None

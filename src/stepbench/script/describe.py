@@ -8,6 +8,7 @@ import torch
 
 from stepbench.axes import optimizer as optimizer_axis
 from stepbench.compat.modules import COMPILED_CALL, uncompiled
+from stepbench.introspection.structure import attention_implementation
 from stepbench.introspection.wrapping import is_ddp, is_fsdp, is_fsdp1
 from stepbench.worker.machine import environment
 
@@ -53,6 +54,8 @@ def describe(
         "trainable_parameters": trainable if trainable and is_complete else None,
         "parameters": sum(param.numel() for param in held) if trained and is_complete else None,
         "precision": _precision(held, dtypes, is_compiled or not trained, gpu),
+        "attention": next(filter(None, map(attention_implementation, trained)), None),
+        "gpu_uuid": str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None,
     }
 
 

@@ -28,11 +28,22 @@ Topic = Literal[
 StepKind = Literal["measured", "warmup", "compiling", "skipped", "evaluating"]
 
 
-class Protection(NamedTuple):
-    """Where a script may write while it is only being measured."""
+Guard = Literal["landlock", "preload", "off"]  # what refuses the writes that are not redirected
+WRITTEN_FOLDER = "upper"  # within `Protection.changes`. It has each written file at its own absolute path
 
-    scratch: str  # what it writes anywhere else goes into this folder
-    writable: list[str]  # its caches and its temporary folder
+
+class Protection(NamedTuple):
+    """Where a script may write while it is only being measured. All paths are free of symbolic links."""
+
+    changes: str  # what it writes anywhere else goes into this folder
+    writable: list[str]
+    caches: list[str]  # writable for the libraries that keep them
+    guard: Guard
+    is_simulated: bool  # its weights have no values, so no cache may keep what it computes
+
+    def unguarded(self) -> list[str]:
+        """Where native code may write. The GPU's driver and shared memory need the last three."""
+        return [*self.writable, *self.caches, "/dev", "/proc", "/tmp/nvidia-mps"]
 
 
 class Orders(NamedTuple):

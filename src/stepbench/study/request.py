@@ -124,7 +124,8 @@ def _require_fit_for_scripts(request: Request) -> None:
         )
     if other := next((spec for spec in request.models if spec.kind not in ("script", "invalid")), None):
         raise UsageError(f"{name} is a script and {other.name} is not. Measure them in separate commands.")
-    changed = [key for key in _NOT_FOR_SCRIPTS if getattr(request.settings, key) != getattr(Settings, key)]
+    refused = [key for key in _NOT_FOR_SCRIPTS if key != "trace" or not request.command.traces_scripts]
+    changed = [key for key in refused if getattr(request.settings, key) != getattr(Settings, key)]
     for key in [*(axis for axis in request.axes if axis not in ("compile", "set")), *changed]:
         example = f'"{name} {flag(key)} {{{key}}}" --set {key}=A,B'
         raise UsageError(f"{flag(key)} is for the script to decide. Pass it its own flag, as in {example}.")

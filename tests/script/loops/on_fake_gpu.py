@@ -1,11 +1,24 @@
 """Loops on a fake GPU, and a long run."""
 
 import contextlib
+import io
 import tracemalloc
 from unittest import mock
 
 import torch
-from loops.harness import Descent, Event, Machine, X, batches, learn, loop, training, wait_for_gpu
+from loops.harness import (
+    Descent,
+    Event,
+    Machine,
+    X,
+    batches,
+    compute,
+    learn,
+    loop,
+    spend,
+    training,
+    wait_for_gpu,
+)
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -59,6 +72,70 @@ def gpu_error():
                 stack.enter_context(mock.patch.object(Event, "query", side_effect=RuntimeError("CUDA error")))
             learn(model, optimizer, x)
     return "ran to its end"
+
+
+class Remote(torch.Tensor):
+    """Takes 4 ms of the GPU's time to get there, and makes the host wait for its value."""
+
+    def to(self, device, non_blocking):
+        compute(4)
+        if not non_blocking:
+            wait_for_gpu()
+        return X
+
+    def item(self):
+        wait_for_gpu()
+
+
+def through_the_mode(method, *arguments):
+    """Call a method of `Remote` as torch calls its own."""
+    if torch.overrides.has_torch_function((X,)):
+        return torch.overrides.handle_torch_function(method, (X,), X, *arguments)
+    return method(X, *arguments)
+
+
+class SlowToSave:
+    def __reduce__(self):
+        spend(30)
+        return int, ()
+
+
+@loop(gpu=True)
+def gpu_copies_and_reads():
+    model, optimizer = training()
+    for index, _ in enumerate(batches(43)):
+        learn(model, optimizer, through_the_mode(Remote.to, "cuda", True))
+        through_the_mode(Remote.item)
+        spend(7)
+        if index % 10 == 5:
+            torch.save(SlowToSave(), io.BytesIO())
+
+
+@loop(gpu=True)
+def gpu_blocking_copy():
+    model, optimizer = training()
+    for _ in range(8):
+        learn(model, optimizer, through_the_mode(Remote.to, "cuda", False))
+
+
+@loop(gpu=True)
+def gpu_hides_saving():
+    """Of the 30 ms, the GPU is still busy for 24."""
+    model, optimizer = training()
+    for _ in range(8):
+        learn(model, optimizer, X)
+        spend(10)
+        torch.save(SlowToSave(), io.BytesIO())
+
+
+@loop(gpu=True)
+def gpu_many_small_functions():
+    model, optimizer = training()
+    for _ in range(100):
+        learn(model, optimizer, X)
+        for _ in range(200):
+            X.numel()
+        wait_for_gpu()
 
 
 @loop(keep=False)

@@ -47,8 +47,8 @@ def profile(
     dry_run: bool | None = None,
     progress: bool = True,
 ) -> Results:
-    """Find where one variant of one model spends its step, and why. See the row's `profile`.
+    """Find where one variant of one model, or a training script, spends its step, and why.
 
-    The keywords are the flags of `stepbench profile`, and behave as those of `run`.
+    See the row's `profile`. The keywords are the flags of `stepbench profile`, and behave as those of `run`.
     """
     return call_from_python("profile", **locals())

@@ -11,13 +11,13 @@ from stepbench.axes import optimizer
 from stepbench.base.errors import UsageError
 from stepbench.base.files import write_output
 from stepbench.commands.profile.analysis.case import Case
-from stepbench.commands.profile.analysis.host_syncs import find_host_syncs
 from stepbench.commands.profile.analysis.rules import diagnose
 from stepbench.commands.profile.analysis.tally import tally
 from stepbench.commands.profile.analysis.work import TracedStep, typical_step
 from stepbench.commands.profile.job import ProfileJob
 from stepbench.compat import dynamo
 from stepbench.compat.cuda_memory import memory_snapshot
+from stepbench.meters.host_syncs import find_host_syncs
 from stepbench.meters.nvml import Gpu
 from stepbench.results.profile import Profile, Synchronisation
 from stepbench.results.row import Row
@@ -62,7 +62,7 @@ def profile_row(job: ProfileJob, world: DistContext = SINGLE_PROCESS_CONTEXT) ->
             profile.memory_snapshot = _save_snapshot(row, step, settings.memory_snapshot)
         count_flops(row, step, kernels)
 
-    row.warnings += _profiler_warnings(traced, profile, step_ms)
+    row.warnings += profiler_warnings(traced, profile, step_ms)
     if on_gpu:
         row.kernel_launches = sum(not work.is_transfer for work in traced.work)
     row = joint_row(row, world, device)
@@ -77,14 +77,14 @@ def profile_row(job: ProfileJob, world: DistContext = SINGLE_PROCESS_CONTEXT) ->
             {name: job.variant[name] for name in job.given},
             job.flags,
             has_tensor_cores=on_gpu and torch.cuda.get_device_capability(device) >= (8, 0),
-            optimizer_impls=_optimizer_impls(row, device),
+            optimizer_impls=optimizer_impls(row, device),
             sizes=_sizes(job, step),
         )
     )
     yield Outcome(row=row)
 
 
-def _profiler_warnings(traced: TracedStep, profile: Profile, step_ms: float) -> Iterator[str]:
+def profiler_warnings(traced: TracedStep, profile: Profile, step_ms: float) -> Iterator[str]:
     if traced.unplaced:
         yield f"the profiler lost the launches of {traced.unplaced:,} kernels, so the tables may lack some."
     if profile.busy_ms > _INFLATED * step_ms:
@@ -118,7 +118,7 @@ def _save_snapshot(row: Row, step: Step, path: Path) -> str:
     return str(path)
 
 
-def _optimizer_impls(row: Row, device: torch.device) -> list[str]:
+def optimizer_impls(row: Row, device: torch.device) -> list[str]:
     with contextlib.suppress(UsageError):  # the optimizer is not one of torch's
         return optimizer.all_implementations(row.variant["optimizer"] or "", device)
     return []

@@ -1,10 +1,13 @@
 """The report of `profile`."""
 
 import re
+import shlex
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from stepbench.base import script_command
 from stepbench.base.numbers import format_number, size
+from stepbench.base.redaction import masked
 from stepbench.report.conclusion import conclusion
 from stepbench.report.document import Block, Code, Column, Document, Notes, Paragraph, Table
 from stepbench.report.labels import Labels, machine, with_margin
@@ -65,7 +68,7 @@ def _diagnoses(profile: Profile) -> Iterator[Block]:
 def _boost_advice(row: Row, profile: Profile) -> Iterator[Block]:
     """Recommend `boost` if it has a technique for what slows this training step."""
     variant, rules = row.variant, {found.rule for found in profile.diagnoses}
-    is_bound_elsewhere = rules & {"host-bound", "communication-bound"}
+    is_bound_elsewhere = rules & {"input-bound", "host-bound", "communication-bound"}
     if variant["phases"] != "all" or variant["compile"] == "step" or is_bound_elsewhere:
         return
     on_gpu, remedies = profile.unit == "kernel", []
@@ -79,7 +82,14 @@ def _boost_advice(row: Row, profile: Profile) -> Iterator[Block]:
         remedies.append("fuses the elementwise work")
     if (row.observed.get("padding") or 0) >= _MUCH_PADDING:
         remedies.append("skips the padding where that is exact")
-    if remedies:
+    if remedies and row.watch:
+        script, arguments = script_command.split(row.model)
+        words = masked(script_command.filled(arguments, variant["set"]))
+        yield Paragraph(
+            f"Run the script unchanged under boost, which {' and '.join(remedies)}.", title="Boost"
+        )
+        yield Code(f"  {shlex.join(['stepbench', 'boost', script, *words])}", "sh", gap=False)
+    elif remedies:
         text = f"If a script trains this model, run it unchanged under boost, which {' and '.join(remedies)}."
         yield Paragraph(text, title="For your own script")
         launcher = "torchrun OPTIONS -m " if len(row.ranks or ()) > 1 else ""
@@ -89,7 +99,8 @@ def _boost_advice(row: Row, profile: Profile) -> Iterator[Block]:
 def _overview(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
     """Yield the labeled lines at the top: the step time, launches, peak memory and host syncs."""
     assert row.step_ms
-    phases = [f"{name} {format_number(ms.median)}" for name in PHASES if (ms := getattr(row, f"{name}_ms"))]
+    names = ("data", *PHASES, "other")
+    phases = [f"{name} {format_number(ms.median)}" for name in names if (ms := getattr(row, f"{name}_ms"))]
     yield "step", with_margin(row.step_ms, "ms") + (f": {', '.join(phases)}" if phases else "")
     if (padding := row.observed.get("padding")) is not None:
         yield "batches", f"{padding:.0%} padding. The tables are for the one that is nearest to the mean"
@@ -102,13 +113,21 @@ def _overview(row: Row, profile: Profile) -> Iterator[tuple[str, str]]:
     else:
         kernels = f"{row.kernel_launches:,} kernels, from {profile.launches:,} launches"
         yield "kernels", f"{total} in {kernels}. The GPU is idle {profile.idle_share:.0%} of the step"
+    if row.watch and row.watch.copied_bytes:
+        yield (
+            "copy",
+            f"{format_number(row.watch.copy_ms or 0)} ms for {size(row.watch.copied_bytes)} to the GPU",
+        )
     if row.memory.peak_bytes:
         yield "peak", size(row.memory.peak_bytes)
     for number, wait in enumerate(profile.synchronisations[:_SHOWN]):
         code = f": {wait.code}" if wait.code else ""
         yield "" if number else "host syncs", f"{wait.calls} at {wait.line}{code}"
     if not profile.synchronisations:
-        yield "host syncs", "none" if profile.unit == "kernel" else "none in the forward and backward passes"
+        yield (
+            "host syncs",
+            "none" if profile.unit == "kernel" or row.watch else "none in the forward and backward passes",
+        )
     if profile.memory_snapshot:
         yield "snapshot", f"{profile.memory_snapshot}, for pytorch.org/memory_viz"
 

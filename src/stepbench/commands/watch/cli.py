@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> list[str]:
     for name, (_, metavar, help) in _OPTIONS.items():
         parser.add_argument(flag(name), metavar=metavar, help=help)
     parser.add_argument(
-        "--live", action="store_true", help="show the latest figures on the terminal's last line"
+        "--live", action="store_true", help="show the latest figures at the bottom of the terminal"
     )
     return [*map(flag, _OPTIONS), "--live"]
 

@@ -1,4 +1,4 @@
-"""`watch --live`: the figures of the latest steps, on the terminal's last line."""
+"""`watch --live`: the figures of the latest steps, on the terminal's last two lines."""
 
 import contextlib
 import os
@@ -7,20 +7,24 @@ from collections import deque
 from collections.abc import Iterator
 
 from stepbench.base.numbers import format_number, size
+from stepbench.commands.watch.remedies import NAMES, speedup
 from stepbench.commands.watch.sentences import percent
 from stepbench.report.labels import count
-from stepbench.spec.watch_protocol import STEP_PHASES, StepReport
+from stepbench.results.row import Row
+from stepbench.spec.watch_protocol import StepReport
+from stepbench.study.script.row import ScriptRow
 
-_RECENT_STEPS, _REFRESH_S = 50, 0.5
+_RECENT_STEPS, _REFRESH_S, _HEIGHT = 100, 0.5, 2
 # Save and restore the cursor, so that the script's own output goes on where it was.
 _SAVE, _RESTORE = "\x1b7", "\x1b8"
+_DOWN, _UP = "\x1bD", "\x1bM"  # down scrolls, if the cursor is on the last line
 
 
-class LiveLine:
-    """Keeps the last line of a terminal out of its scrolling, and shows the figures there."""
+class LiveLines:
+    """Keeps the last lines of a terminal out of its scrolling, and shows the figures there."""
 
-    def __init__(self, descriptor: int) -> None:
-        self._descriptor = descriptor
+    def __init__(self, descriptor: int, report: ScriptRow) -> None:
+        self._descriptor, self._report = descriptor, report
         self._recent = deque[StepReport](maxlen=_RECENT_STEPS)
         self._steps, self._due, self._lines = 0, 0.0, 0
 
@@ -35,35 +39,49 @@ class LiveLine:
         self._due = time.monotonic() + _REFRESH_S
         with contextlib.suppress(OSError):  # the terminal may be gone
             columns, lines = os.get_terminal_size(self._descriptor)
-            if lines < 3:
+            if lines < 2 * _HEIGHT:
                 return
-            # A line down and up again first, in case the cursor is on the last one.
-            reserve = f"\x1bD\x1bM{_SAVE}\x1b[1;{lines - 1}r{_RESTORE}" if lines != self._lines else ""
-            text, self._lines = " | ".join(self._figures())[: columns - 1], lines
-            self._write(f"{reserve}{_SAVE}\x1b[{lines};1H\x1b[2K\x1b[7m{text}\x1b[0m{_RESTORE}")
+            reserve = f"{_DOWN * _HEIGHT}{_UP * _HEIGHT}{_SAVE}\x1b[1;{lines - _HEIGHT}r{_RESTORE}"
+            text = "".join(
+                f"\x1b[{number};1H\x1b[2K\x1b[7m{line[: columns - 1]}\x1b[0m"
+                for number, line in enumerate(self._text(), lines - _HEIGHT + 1)
+            )
+            self._write(f"{reserve if lines != self._lines else ''}{_SAVE}{text}{_RESTORE}")
+            self._lines = lines
 
     def close(self) -> None:
-        """Give the line back."""
+        """Give the lines back."""
         if self._lines:
             with contextlib.suppress(OSError):
-                self._write(f"{_SAVE}\x1b[r\x1b[{self._lines};1H\x1b[2K{_RESTORE}")
+                self._write(f"{_SAVE}\x1b[r\x1b[{self._lines - _HEIGHT + 1};1H\x1b[J{_RESTORE}")
 
     def _write(self, text: str) -> None:
         os.write(self._descriptor, text.encode())
 
-    def _figures(self) -> Iterator[str]:
-        yield f"step {self._steps:,}"
-        if not (steps := self._recent):
-            yield "warming up"
-            return
-        by_phase = [sum(step.phases_ms[at] or 0 for step in steps) for at in range(len(STEP_PHASES))]
-        total_ms, tokens = sum(by_phase), sum(step.tokens for step in steps)
-        yield f"{format_number(total_ms / len(steps))} ms"
-        samples = sum(step.loaded for step in steps) or sum(step.rows for step in steps)
-        if tokens or samples:
-            yield f"{count(1000 * (tokens or samples) / total_ms)} {'tokens' if tokens else 'samples'}/s"
-        if all(step.positions for step in steps):
-            yield f"{percent(1 - tokens / sum(step.positions or 0 for step in steps))} padding"
-        shares = zip(STEP_PHASES, by_phase, strict=True)
-        yield " ".join(f"{phase} {percent(ms / total_ms)}" for phase, ms in shares if ms >= total_ms / 100)
-        yield f"peak {size(steps[-1].peak_bytes or steps[-1].peak_rss_bytes)}"
+    def _text(self) -> tuple[str, str]:
+        if not self._recent:
+            return f"step {self._steps:,} | warming up", ""
+        row = self._report.row_of(self._recent)
+        return " | ".join([f"step {self._steps:,}", *_rates(row)]), " | ".join(_causes(row))
+
+
+def _rates(row: Row) -> Iterator[str]:
+    assert row.watch
+    yield f"{format_number(row.watch.mean_step_ms or 0)} ms"
+    if rate := row.tokens_per_s or row.samples_per_s:
+        yield f"{count(rate)} {'tokens' if row.tokens_per_s else 'samples'}/s"
+    if row.mfu:
+        yield f"MFU {percent(row.mfu)}"
+    if row.watch.gpu_busy is not None:
+        yield f"GPU {percent(row.watch.gpu_busy)}" + (f" {row.power_w:.0f} W" if row.power_w else "")
+    yield f"peak {size(row.memory.peak_bytes or row.memory.process_bytes)}"
+    if padding := row.observed.get("padding"):
+        yield f"{percent(padding)} padding"
+
+
+def _causes(row: Row) -> Iterator[str]:
+    assert row.watch
+    for found in row.watch.bottlenecks[:1]:
+        yield f"bottleneck: {NAMES[found.cause]} ({speedup(found)})"
+    shares = row.watch.shares.items()
+    yield " ".join(f"{phase} {percent(share)}" for phase, share in shares if share and share >= 0.01)

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from stepbench.base.numbers import format_number, named_ranks, size
 from stepbench.commands.watch import sentences as words
+from stepbench.commands.watch.remedies import remedies
 from stepbench.commands.watch.stragglers import MIN_STEPS, comparable
 from stepbench.report.document import Block, Column, Document, Notes, Table
 from stepbench.report.labels import Labels, grouped, machine
@@ -96,14 +97,15 @@ def _notes(rows: Sequence[Row], shown: Sequence[Row], focus: Row) -> Iterator[tu
     yield "table", legend
     for text in _grouped((row, words.steps(row, _watch(row))) for row in rows):
         yield "steps", text
-    for name, text in words.phase_notes(_watch(focus)):
+    own = _watch(focus)
+    for name, text in (*words.work_notes(focus, own), *words.phase_notes(own), *words.overhead_notes(own)):
         yield name, f"{_ranks([focus])}: {text}"
     if evaluating := [row for row in rows if _watch(row).evaluation_ms]:
         longest = words.duration_text(max(_watch(row).evaluation_ms or 0 for row in evaluating))
         waits = " The other ranks' steps include any wait for it." if len(evaluating) < len(rows) else ""
         yield "evaluation", f"{_ranks(evaluating)}: up to {longest}, not counted in any step.{waits}"
-    yield from _growth("GPU memory", [(row, own) for row in rows if (own := _watch(row).gpu_growth)])
-    yield from _growth("host memory", [(row, own) for row in rows if (own := _watch(row).host_growth)])
+    yield from _growth("GPU memory", [(row, gpu) for row in rows if (gpu := _watch(row).gpu_growth)])
+    yield from _growth("host memory", [(row, host) for row in rows if (host := _watch(row).host_growth)])
 
 
 def _growth(name: str, growths: Sequence[tuple[Row, Growth]]) -> Iterator[tuple[str, str]]:
@@ -176,4 +178,5 @@ def _conclusion(rows: Sequence[Row], slowest: Row, stragglers: Sequence[Row]) ->
     elif len(rows) > 1:
         yield f"It takes {MIN_STEPS} measured steps to detect a straggler."
     yield f"On rank {_rank(focus)}, {words.largest_shares(_watch(focus))}."
-    yield from words.advice(focus, _watch(focus))
+    yield from words.remarks(focus, _watch(focus))
+    yield from remedies(focus, _watch(focus))

@@ -9,9 +9,19 @@ from stepbench.report.labels import count, duration, grouped
 from stepbench.results.row import Row
 from stepbench.results.summary import UNEVEN
 from stepbench.results.watch import Growth, Watch
+from stepbench.study.script.gpu_load import SETTLING_S
 from stepbench.study.script.growth import LONG_RUN_STEPS, MIN_STEPS
 
 _WORTH_ADVICE = 0.1  # of the step
+_NOTABLE = 0.02
+_PREFIXES = ((1e15, "P"), (1e12, "T"), (1e9, "G"), (1e6, "M"), (1e3, "k"))
+_OTHER_PARTS = {
+    "copy": "in the copy to the GPU",
+    "after data": "after fetching a batch",
+    "after forward": "after the forward pass",
+    "after backward": "after the backward pass",
+    "after optimizer": "after the update",
+}
 ACTIVITY = {
     "data": "waiting for data",
     "forward": "the forward pass",
@@ -45,10 +55,49 @@ def work_notes(row: Row, watch: Watch) -> Iterator[tuple[str, str]]:
         trained = row.trainable_parameters or 0
         share = "all" if trained == row.parameters else count(trained)
         precision = f", in {row.observed['precision']}" if "precision" in row.observed else ""
-        yield "model", f"{count(row.parameters)} parameters, {share} of them trained{precision}."
+        kernel = row.observed.get("attention_kernel")
+        details = f"{precision}, with {kernel} attention" if kernel else precision
+        total = count(row.parameters) if row.parameters >= 1000 else row.parameters
+        yield "model", f"{total} parameters, {share} of them trained{details}."
+    if row.tflops_per_s and row.flops_per_step:
+        rate = f"{_flops(row.tflops_per_s * 1e12)}/s ({_flops(row.flops_per_step)} a step)"
+        yield ("MFU", f"{percent(row.mfu)}, at {rate}.") if row.mfu else ("compute", f"{rate}.")
+    elif watch.why_no_flops and watch.gpu_growth:
+        yield "MFU", f"the FLOPs are unknown: {watch.why_no_flops}."
     load = [f"busy {percent(watch.gpu_busy)} of the time"] if watch.gpu_busy is not None else []
     if load := [*load, *([f"drawing {format_number(row.power_w)} W"] if row.power_w else [])]:
         yield "GPU", f"{', '.join(load)}."
+    elif watch.gpu_growth:
+        yield "GPU", f"its utilization and power take NVML, and over {SETTLING_S:g} s of measured steps."
+
+
+def _flops(flops: float) -> str:
+    scale, prefix = next((pair for pair in _PREFIXES if flops >= pair[0]), (1, ""))
+    return f"{format_number(flops / scale)} {prefix}FLOP"
+
+
+def overhead_notes(watch: Watch) -> Iterator[tuple[str, str]]:
+    """Yield (topic, note) on the copy to the GPU, the waits for it, and the parts of other."""
+    if watch.copied_bytes:
+        yield (
+            "copy",
+            f"{format_number(watch.copy_ms or 0)} ms a step for {size(watch.copied_bytes)} to the GPU.",
+        )
+    elif watch.copy_ms is not None:
+        yield "copy", "the script's own code copies nothing to the GPU."
+    least_ms = _NOTABLE * (watch.mean_step_ms or 0)
+    waits = [(line, ms) for line, ms in (watch.gpu_waits_ms or {}).items() if ms >= least_ms]
+    if lines := [f"{format_number(ms)} ms at {line}" for line, ms in waits[:3]]:
+        yield "GPU waits", f"in each step, Python waits {', '.join(lines)}."
+    least_ms = _NOTABLE * (watch.mean_ms.get("other") or 0)
+    parts = [(name, ms) for name, ms in watch.other_parts_ms.items() if ms >= least_ms]
+    if parts and watch.has_phases():
+        yield "other", f"{', '.join(f'{format_number(ms)} ms {other_part(name)}' for name, ms in parts)}."
+
+
+def other_part(name: str) -> str:
+    """Name a key of `other_parts_ms`, in words that follow its time."""
+    return _OTHER_PARTS.get(name, f"in {name}")
 
 
 def phase_notes(watch: Watch) -> Iterator[tuple[str, str]]:
@@ -115,8 +164,8 @@ def largest_shares(watch: Watch) -> str:
     return " and ".join(parts)
 
 
-def advice(row: Row, watch: Watch) -> Iterator[str]:
-    """Yield sentences on uneven steps, long evaluation, slow data loading, padding and growing memory."""
+def remarks(row: Row, watch: Watch) -> Iterator[str]:
+    """Yield sentences on uneven steps, long evaluation and growing memory."""
     shares, mean = _shares(watch), watch.mean_step_ms or 0
     if shares and row.step_ms and mean > UNEVEN * row.step_ms.median:
         excess = {phase: (watch.mean_ms[phase] or 0) - getattr(row, f"{phase}_ms").median for phase in shares}
@@ -128,27 +177,10 @@ def advice(row: Row, watch: Watch) -> Iterator[str]:
             "as evaluation: calls whose results were not seen to reach the loss, and what follows them. "
             f"With that, a step takes {format_number(mean + evaluation_ms / watch.steps)} ms."
         )
-    if shares.get("data", 0) >= _WORTH_ADVICE:
-        yield (
-            f"To shorten the {percent(shares['data'])} spent waiting for data, try more DataLoader workers, "
-            f"persistent ones, or cheaper samples.{_gain('Without that wait', shares['data'])}"
-        )
-    passes = shares.get("forward", 0) + shares.get("backward", 0)
-    if (wasted := passes * (row.observed.get("padding") or 0)) >= _WORTH_ADVICE:
-        yield (
-            f"{percent(row.observed['padding'])} of the positions are padding: batch examples of similar "
-            "lengths, pack them, or let stepbench boost skip it."
-            + _gain("If time follows the tokens", wasted)
-        )
     for name, growth in (("GPU", watch.gpu_growth), ("Host", watch.host_growth)):
         if growth and growth.verdict == "growing":
             yield f"{name} memory grows with every step: look for tensors that are kept, such as losses."
             break
-
-
-def _gain(condition: str, share: float) -> str:
-    """A sentence on the speedup from saving this share of the step."""
-    return f" {condition}, training would be up to {1 / (1 - share):.1f}× as fast." if share < 0.99 else ""
 
 
 def _shares(watch: Watch) -> dict[str, float]:

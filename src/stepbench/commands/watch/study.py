@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stepbench.axes import AXES, row_id
-from stepbench.commands.watch.live import LiveLine
+from stepbench.commands.watch.live import LiveLines
 from stepbench.results.results import Results
 from stepbench.results.row import Row, Variant
 from stepbench.spec.torchrun import Torchrun
@@ -47,14 +47,14 @@ class WatchStudy:
         return self._results(self.script.run(self.report.receive, meanwhile))
 
     def run_live(self, descriptor: int) -> Results:
-        """Like `run`, with the latest figures on the last line of this terminal."""
+        """Like `run`, with the latest figures on the last lines of this terminal."""
 
         def receive(topic: str, content: Any) -> None:
             self.report.receive(topic, content)
             if topic == "step":
                 line.add(StepReport(*content))
 
-        with contextlib.closing(LiveLine(descriptor)) as line:
+        with contextlib.closing(LiveLines(descriptor, self.report)) as line:
             return self._results(self.script.run(receive, line.refresh))
 
     def so_far(self) -> Results:

@@ -8,6 +8,7 @@ from stepbench.commands.watch import sentences as words
 from stepbench.commands.watch.boost_advice import boost_advice
 from stepbench.commands.watch.figures import watch_figures
 from stepbench.commands.watch.ranks_view import ranks_document
+from stepbench.commands.watch.remedies import remedies
 from stepbench.report.document import Column, Document, Notes, Table
 from stepbench.report.labels import Labels, machine, timing_interval
 from stepbench.results.results import Results
@@ -62,6 +63,7 @@ def _notes(row: Row, watch: Watch) -> Iterator[tuple[str, str]]:
     yield "steps", words.steps(row, watch)
     yield from words.work_notes(row, watch)
     yield from words.phase_notes(watch)
+    yield from words.overhead_notes(watch)
     if watch.evaluation_ms:
         yield "evaluation", f"{words.duration_text(watch.evaluation_ms)} in total, not counted in any step."
     yield "memory", _peak(row, watch)
@@ -83,4 +85,5 @@ def _peak(row: Row, watch: Watch) -> str:
 def _conclusion(row: Row, watch: Watch) -> Iterator[str]:
     step = f"A step takes {format_number(watch.mean_step_ms or 0)} ms on average"
     yield f"{step}: {words.largest_shares(watch)}." if watch.has_phases() else f"{step}."
-    yield from words.advice(row, watch)
+    yield from words.remarks(row, watch)
+    yield from remedies(row, watch)

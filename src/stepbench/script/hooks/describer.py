@@ -27,6 +27,10 @@ class Describer:
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda")) if torch.is_grad_enabled() else ()
         self.dtypes.update(map(torch.get_autocast_dtype, kinds))
 
+    @property
+    def models(self) -> list[torch.nn.Module]:
+        return list(self._models.values())
+
     def send(
         self, gpu: torch.device | None, accumulation: int | None, manual: Sequence[torch.Tensor]
     ) -> None:
@@ -36,7 +40,7 @@ class Describer:
         from stepbench.script.describe import describe
 
         optimizers, self.stepped = self.stepped or list(self.created), []
-        models, self.is_done = list(self._models.values()), True
+        models, self.is_done = self.models, True
         try:
             self._send("described", describe(optimizers, models, gpu, accumulation, manual, self.dtypes))
             for text in bf16_warnings(gpu) if torch.bfloat16 in self.dtypes and gpu else ():

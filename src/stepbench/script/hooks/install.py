@@ -17,9 +17,26 @@ from torch.compiler import is_dynamo_compiling
 from stepbench.compat import dynamo_hooks, patch_points
 from stepbench.script.hooks.session import CompiledFunction, Leave, Session
 from stepbench.script.imports import after_import
+from stepbench.script.profilers import BorrowedProfiler
 
 _Function = Callable[..., Any]
 _Enter = Callable[[tuple[Any, ...], dict[str, Any]], Leave | None]
+
+# The functions that name a part of "other", by the module that defines them.
+_ACTIVITIES = {
+    "torch": {
+        "save": "saving",
+        "serialization.save": "saving",
+        "optim.Optimizer.zero_grad": "zero_grad",
+        "nn.Module.zero_grad": "zero_grad",
+    },
+    "torch.distributed.checkpoint": {"save": "saving"},
+    "safetensors": {"serialize_file": "saving"},
+    "safetensors.torch": {"save_file": "saving"},
+    "tqdm": {"std.tqdm.refresh": "logging"},
+    "wandb": {"Run.log": "logging"},
+    "torch.utils.tensorboard": {"SummaryWriter.add_scalar": "logging"},
+}
 
 
 def install(session: Session) -> None:
@@ -50,8 +67,24 @@ def install(session: Session) -> None:
         hook(torch.nn.utils, name, lambda *_: session.enter_optimizer_work())
         clips.append(getattr(torch.nn.utils, name))
         setattr(torch.nn.utils.clip_grad, name, clips[-1])
+    BorrowedProfiler.watch_for_others()
+    for module in _ACTIVITIES:
+        after_import(module, functools.partial(session.guarded, _hook_activities, session, module))
     hook_compiler = functools.partial(session.guarded, _hook_compiler, session, note_traced, clips)
     after_import(dynamo_hooks.DYNAMO_MODULE, hook_compiler)
+
+
+def _hook_activities(session: Session, module: str) -> None:
+    """Wrap the module's functions that `_ACTIVITIES` names. Skip any that its release lacks."""
+    wrappers: dict[_Function, _Function] = {}  # a function with two names must stay one, for pickle
+    for path, activity in _ACTIVITIES[module].items():
+        *parents, name = path.split(".")
+        owner: Any = sys.modules[module]
+        for parent in parents:
+            owner = getattr(owner, parent, None)
+        if original := getattr(owner, name, None):
+            enter = functools.partial(lambda activity, *_: session.enter_activity(activity), activity)
+            setattr(owner, name, wrappers.setdefault(original, _watched(session, original, enter)))
 
 
 def _watched(session: Session, original: _Function, enter: _Enter) -> _Function:

@@ -10,7 +10,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, NoReturn
 
 import torch
 
@@ -24,11 +24,13 @@ from stepbench.script.timeline.classify import Classifier
 from stepbench.script.timeline.clock import Clock
 from stepbench.script.timeline.dataflow import Dataflow, find_tensors
 from stepbench.script.timeline.dependence import Dependence, call_site
+from stepbench.script.timeline.flop_probe import FlopProbe
 from stepbench.script.timeline.gauges import Gauges
 from stepbench.script.timeline.loss_end import LossEnd
 from stepbench.script.timeline.segments import Segment
 from stepbench.script.timeline.steps import Steps
 from stepbench.script.timeline.timeline import Timeline
+from stepbench.script.timeline.transfers import Transfers
 from stepbench.script.timeline.work import InputReader, batch_size_of, samples_in
 from stepbench.spec.watch_protocol import Topic
 
@@ -57,6 +59,16 @@ class CompiledFunction:
     real_update: bool = False  # that step also ran eagerly, after a graph break, so the hooks see it
 
 
+@dataclass
+class _Epoch:
+    """What is known about one iterator of a DataLoader."""
+
+    loader: int
+    batch_size: int | None = None
+    workers: int | None = None
+    has_begun: bool = False
+
+
 class Session:
     """The state of one watched script.
 
@@ -69,23 +81,27 @@ class Session:
     ) -> None:
         self._send, self._most_steps = send, steps
         self._clock, gauges = Clock(), Gauges()
-        self._dataflow = Dataflow(self.guarded)
+        transfers = Transfers(self._clock, lambda: self._timeline.running)
+        self._dataflow = Dataflow(self.guarded, transfers)
         self._loss_end = LossEnd(lambda: self.guarded(self._end_loss), self._clock.now_ms)
         self._dependence = Dependence(self._dataflow)
         self._steps = Steps(
             Classifier(self._dependence),
             lambda step: send("step", step),
             lambda: gauges.read(self._clock.gpu),
+            transfers.next_step,
             warmup,
             is_rank,
         )
         self._timeline = Timeline(self._clock, self._steps, self._dependence, self._loss_end, steps)
+        self._flops = FlopProbe(send, self._steps)
+        self.listen(self._flops.on_segment)
+        self._in_activity = False
         self._thread = threading.get_ident()
         self._place: _Place = "script"
         self._call: Segment | None = None  # the outermost call that is still running
         self._compiled: CompiledFunction | None = None
-        # For each iterator, its loader's id and batch size.
-        self._loaders = weakref.WeakKeyDictionary[Any, tuple[int, int | None]]()
+        self._epochs = weakref.WeakKeyDictionary[Any, _Epoch]()  # by iterator
         self._inputs = InputReader()
         self._describer = Describer(send, self._warn)
         self._manual: UpdateDetector | None = UpdateDetector()  # None once an optimizer steps
@@ -117,12 +133,32 @@ class Session:
         """Stop measuring, and send nothing more."""
         self._active, self._stopped, self.ignores_modules = False, False, True
         self._observe_script(False)
+        self._flops.cancel()
 
     def finish(self) -> None:
         """Report the remaining steps and the totals, and stop measuring."""
         if self._active:
             self.guarded(self._finish)
             self.abandon()
+
+    def stop_script(self) -> NoReturn:
+        self._manual = None
+        self.finish()
+        self._stopped = True
+        stopping.stop(self._send)
+
+    def listen(self, listener: Callable[[Segment, Segment], None]) -> None:
+        """Call `listener` with each segment that ends and the one that begins."""
+        self._timeline.listeners.append(listener)
+
+    @property
+    def place(self) -> _Place:
+        return self._place
+
+    @property
+    def models(self) -> list[torch.nn.Module]:
+        """Those that the first step called."""
+        return self._describer.models
 
     def enter_module(
         self, module: torch.nn.Module, args: Sequence[Any], kwargs: dict[str, Any]
@@ -204,22 +240,26 @@ class Session:
 
     def enter_epoch(self, loader: object) -> Leave | None:
         """Begin `iter(loader)`, which may start worker processes."""
-        leave_data = self._enter_data(Segment("data", id(loader), torch.is_grad_enabled(), opens=True))
+        epoch = _Epoch(id(loader), batch_size_of(loader), getattr(loader, "num_workers", None))
+        segment = Segment("data", epoch.loader, torch.is_grad_enabled(), opens=True, workers=epoch.workers)
+        leave_data = self._enter_data(segment)
         if not leave_data:
             return None
 
         def leave(iterator: Any, error: BaseException | None) -> None:
             leave_data(iterator, error)
             if not error:
-                self._loaders[iterator] = id(loader), batch_size_of(loader)
+                self._epochs[iterator] = epoch
                 if workers := [worker.pid for worker in multiprocessing.active_children()]:
                     self._send("processes", workers)
 
         return leave
 
     def enter_batch(self, iterator: object) -> Leave | None:
-        source, batch_size = self._loaders.get(iterator, (id(iterator), None))
-        return self._enter_data(Segment("data", source, torch.is_grad_enabled()), batch_size)
+        epoch = self._epochs.get(iterator) or _Epoch(id(iterator), has_begun=True)
+        segment = Segment("data", epoch.loader, torch.is_grad_enabled(), workers=epoch.workers)
+        segment.is_first, epoch.has_begun = not epoch.has_begun, True
+        return self._enter_data(segment, epoch.batch_size)
 
     def _enter_data(self, segment: Segment, batch_size: int | None = None) -> Leave | None:
         if self._place not in ("script", "call") or not self._watching():
@@ -272,6 +312,20 @@ class Session:
                 self._updated_in_backward = False
                 self._warn(_IN_BACKWARD)
                 self._end_update(self, skipped=False)
+
+        return leave
+
+    def enter_activity(self, name: str) -> Leave | None:
+        """Begin a named part of the script's own code, such as saving. It starts no segment."""
+        if self._place != "script" or self._in_activity or not self._watching():
+            return None
+        running, began_ms, self._in_activity = self._timeline.running, self._clock.running_ms(), True
+        self._dataflow.set_enabled(False)
+
+        def leave(result: Any, error: BaseException | None) -> None:
+            self._in_activity, now = False, self._timeline.running
+            now.activities += ((name, began_ms if now is running else 0.0, self._clock.running_ms()),)
+            self._dataflow.set_enabled(self._place == "script")
 
         return leave
 
@@ -372,12 +426,11 @@ class Session:
             self._describe()
             self._timeline.begin(self._resumed())
         if self.after_step:
+            self._observe_script(False)  # it may push modes of its own
             self.after_step(self._steps.counted, self._clock.gpu is not None)
+            self._move(self._place)
         if self._steps.counted == self._most_steps:
-            self._manual = None
-            self.finish()
-            self._stopped = True
-            stopping.stop(self._send)
+            self.stop_script()
 
     def _describe(self) -> None:
         manual = self._manual.alive() if self._manual and self._steps.count else []
@@ -387,6 +440,7 @@ class Session:
         if self._manual and self._manual.updated_at_the_end():
             self._end_manual_update()
         evaluation_ms = self._timeline.finish()
+        self._flops.report()
         if not self._describer.is_done:
             self._describe()
         self._send("totals", {"seen": self._seen, "evaluation_ms": evaluation_ms})

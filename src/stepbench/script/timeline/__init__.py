@@ -11,6 +11,9 @@
 5. `steps.py` groups the segments into steps by the optimizers' updates. It reports each step once all its
    times are known, with the memory that `gauges.py` read at its end.
 
+Beside the times, `work.py` counts a step's samples and tokens, and `flop_probe.py` its FLOPs. `overheads.py`
+sums what it spends around its passes, such as the copies and waits that `transfers.py` times.
+
 A typical step looks like this:
 
   kind    data   other   call      loss      backward   optimizer   other

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from stepbench.script.timeline.segments import Segment
+from stepbench.script.timeline.segments import Copy, Segment
 
 
 class Clock:
@@ -18,7 +18,7 @@ class Clock:
         self._stream: Any = None
         self._event: Any = None  # where the running segment began
         self._spare: list[Any] = []  # an event belongs to the device that first recorded it
-        self._in_flight: deque[tuple[Segment, Any, Any, list[Any]]] = deque()
+        self._in_flight: deque[tuple[Segment | Copy, Any, Any, list[Any]]] = deque()
 
     def follow(self, gpu: torch.device) -> None:
         """Record events on this GPU's current stream from now on.
@@ -45,12 +45,25 @@ class Clock:
         segment.host_ms, self._host = (now - self._host) * 1000, now
         start = self._event
         if self.gpu is not None:
-            self._event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
-            self._event.record(self._stream)
+            self._event = self.mark()
         if start is None:
             segment.ms = segment.host_ms
         else:
             self._in_flight.append((segment, start, self._event, self._spare))
+
+    def running_ms(self) -> float:
+        """The host's time since the running segment began."""
+        return (time.perf_counter() - self._host) * 1000
+
+    def mark(self) -> Any:
+        """Record an event on the training stream."""
+        event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
+        event.record(self._stream)
+        return event
+
+    def time_since(self, start: Any, copy: Copy) -> None:
+        """Time a copy from the event `start` until now. It has its `ms` before its segment does."""
+        self._in_flight.append((copy, start, self.mark(), self._spare))
 
     def collect(self, wait: bool = False) -> None:
         """Fill in the times of segments whose events have completed.

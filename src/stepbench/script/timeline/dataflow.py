@@ -3,7 +3,7 @@
 A teacher model and a prediction on held-out data are both calls without gradients. They differ only in
 whether the output goes into the loss. To find out, a torch function mode labels each storage with the calls
 that it derives from, as in taint tracking. The mode is active only between calls, and only in the few steps
-that `dependence.py` asks about.
+that `dependence.py` asks about, or in which `transfers.py` looks on.
 """
 
 import itertools
@@ -20,6 +20,7 @@ from stepbench.compat import dynamo_hooks, function_mode
 from stepbench.compat.autograd_graph import next_sequence_nr
 from stepbench.compat.storage import has_non_parameter_storage
 from stepbench.script.timeline.segments import Segment
+from stepbench.script.timeline.transfers import Transfers
 
 _MAX_ITEMS = 32  # searched in one container
 _SAMPLERS = ("multinomial", "normal", "bernoulli")  # what `generate` and common distributions sample with
@@ -48,9 +49,9 @@ def storages_in(value: object, depth: int = 4) -> set[torch.UntypedStorage]:
 class Dataflow(TorchFunctionMode):
     """Propagates labels from the inputs of each torch function to its outputs."""
 
-    def __init__(self, guarded: Callable[..., Any]) -> None:
+    def __init__(self, guarded: Callable[..., Any], transfers: Transfers) -> None:
         super().__init__()
-        self._guarded = guarded
+        self._guarded, self._transfers = guarded, transfers
         self._origins: weakref.WeakKeyDictionary[torch.UntypedStorage, Origins] = weakref.WeakKeyDictionary()
         self._is_wanted = self._on_stack = self._is_running = False
         self._sequence_nr = 0  # as the mode last saw it
@@ -86,7 +87,7 @@ class Dataflow(TorchFunctionMode):
 
         It must be off during calls, because Dynamo would trace it.
         """
-        wanted = in_script and self._is_wanted
+        wanted = in_script and (self._is_wanted or self._transfers.is_on)
         if wanted == self._on_stack or self._is_running:  # torch has popped a running mode, and puts it back
             return
         if not wanted:
@@ -97,6 +98,7 @@ class Dataflow(TorchFunctionMode):
             function_mode.push_function_mode(self)
         else:  # the end of its `with` block would pop this mode in its place
             self.give_up()
+            self._transfers.is_on = False
             return
         self._on_stack = wanted
 
@@ -108,6 +110,7 @@ class Dataflow(TorchFunctionMode):
             return func(*args, **kwargs)
         self._notice_unseen_code()
         self._is_running = True
+        after = self._guarded(self._transfers.before, func, args) if self._transfers.is_on else None
         try:
             result = _forwarder_for(sys._getframe(1))(func, args, kwargs)
         except BaseException as error:
@@ -116,7 +119,10 @@ class Dataflow(TorchFunctionMode):
             raise
         finally:
             self._is_running, self._sequence_nr = False, next_sequence_nr()
-        self._guarded(self._propagate, func, args, kwargs, result)
+        if after:
+            self._guarded(after, result)
+        if self.followed:
+            self._guarded(self._propagate, func, args, kwargs, result)
         return result
 
     def _notice_unseen_code(self) -> None:

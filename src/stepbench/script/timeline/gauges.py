@@ -1,4 +1,4 @@
-"""Read memory use, and how busy the GPU is, at the end of each step.
+"""Read memory use at the end of each step.
 
 No counter is reset, because the script may read it too.
 """
@@ -7,18 +7,14 @@ import functools
 import mmap
 import os
 import sys
-import time
-from typing import Any
 
 import psutil
 import torch
 
 from stepbench.meters.memory import peak_rss_bytes
-from stepbench.meters.nvml import Gpu
 from stepbench.script.timeline.heap import MAX_AGE, Heap
 
 _MAX_STEPS_UNREAD = 32
-_NVML_PERIOD_S = 0.25  # it averages over about as long
 
 
 class Gauges:
@@ -28,10 +24,9 @@ class Gauges:
         self._heap = Heap()
         self._host: tuple[int | None, ...] = ()
         self._count = self._due = 0
-        self._nvml_due = 0.0
 
-    def read(self, gpu: torch.device | None) -> tuple[Any, ...]:
-        """Return the fields of a StepReport from `host_bytes` to `power_w`."""
+    def read(self, gpu: torch.device | None) -> tuple[int | None, ...]:
+        """Return the fields of a StepReport from `host_bytes` to `reserved_bytes`."""
         if self._count >= self._due:
             heap = None if gpu else self._heap.used_bytes(self._count)
             self._host = (_own_resident_bytes(), peak_rss_bytes(), heap)
@@ -42,15 +37,7 @@ class Gauges:
         stats = torch.cuda.memory_stats_as_nested_dict(gpu)
         allocated = stats["allocated_bytes"]["all"]
         memory = allocated["current"], allocated["peak"], stats["reserved_bytes"]["all"]["peak"]
-        if time.monotonic() < self._nvml_due or not (nvml := _open(gpu)):
-            return (*self._host, *memory)
-        self._nvml_due = time.monotonic() + _NVML_PERIOD_S
-        return (*self._host, *memory, nvml.busy_share(), nvml.power_w())
-
-
-@functools.cache
-def _open(device: torch.device) -> Gpu | None:
-    return Gpu.open(device)
+        return (*self._host, *memory)
 
 
 def _own_resident_bytes() -> int:

@@ -11,6 +11,16 @@ Kind = Literal["data", "call", "loss", "backward", "optimizer", "other", "unwatc
 Phase = Literal["data", "forward", "backward", "optimizer", "other", "evaluation", "unwatched"]
 
 
+@dataclass(slots=True)
+class Copy:
+    """One copy to the GPU that the script's own code made."""
+
+    nbytes: int
+    line: str
+    host_ms: float
+    ms: float | None = None  # on the training stream
+
+
 @dataclass(slots=True, eq=False)
 class Segment:
     """One interval of the script's time.
@@ -37,7 +47,13 @@ class Segment:
     exhausted: bool = False  # the loader raised StopIteration
     compiled: bool = False  # torch.compile compiled something during this segment
     samples: int = 0  # in a loader's batch
+    workers: int | None = None  # of the loader
+    is_first: bool = False  # the batch is the first of its epoch
     inputs: CallInputs | None = None
+    # What the script did within it, such as saving, with the host's ms from the segment's start.
+    activities: tuple[tuple[str, float, float], ...] = ()
+    copies: tuple[Copy, ...] = ()
+    waits: tuple[tuple[str, float], ...] = ()  # for the GPU: the source line, and the host's ms
     phase: Phase | None = None
     host_ms: float = 0.0
     ms: float | None = None  # on the GPU's timeline if there is one, and then known only later

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepbench.script.timeline.classify import Classifier
+from stepbench.script.timeline.overheads import Overheads
 from stepbench.script.timeline.segments import Segment
 from stepbench.script.timeline.work import Work
 from stepbench.spec.watch_protocol import DEFAULT_WARMUP, STEP_PHASES, StepKind, StepReport
@@ -27,6 +28,7 @@ class _Interval:
     accumulated: int = 0
     compiled: bool = False
     skipped: bool = False
+    saw_transfers: bool = False
 
 
 class Steps:
@@ -41,11 +43,15 @@ class Steps:
         classifier: Classifier,
         report: Callable[[StepReport], object],
         read_memory: Callable[[], tuple[Any, ...]],
+        next_step: Callable[[bool], bool],
         warmup: int | None,
         is_rank: bool,
     ) -> None:
+        """`next_step` is `Transfers.next_step`."""
+        self._next_step = next_step
+        self._overheads, self._latest_phase = Overheads(), "optimizer"
         self._classifier, self._report, self._read_memory = classifier, report, read_memory
-        self._warmup_left = DEFAULT_WARMUP if warmup is None else warmup
+        self.warmup_left = DEFAULT_WARMUP if warmup is None else warmup
         self._excludes_compiling = warmup is None
         self._interval = _Interval()
         self._updates: list[_Interval] = []
@@ -117,10 +123,11 @@ class Steps:
         kind: StepKind = "measured"
         if any(update.skipped for update in updates):
             kind = "skipped"
-        elif self._warmup_left:
-            kind, self._warmup_left = "warmup", self._warmup_left - 1
+        elif self.warmup_left:
+            kind, self.warmup_left = "warmup", self.warmup_left - 1
         elif self._excludes_compiling and any(update.compiled for update in updates):
             kind = "compiling"
+        updates[-1].saw_transfers = self._next_step(self.warmup_left <= 1)
         self.count += 1
         self.counted += kind in self._counting
         passes = [update.accumulated for update in updates if update.accumulated]
@@ -139,8 +146,16 @@ class Steps:
                 interval.ms["no grad"] += ms
             if (segment.phase == "data" and segment.samples) or (segment.phase == "forward" and segment.grad):
                 interval.counted.append(segment)
+            self._overheads.add(segment, ms, self._latest_phase)
+            if segment.phase in STEP_PHASES[:-1]:
+                self._latest_phase = str(segment.phase)
+            self._report_complete()
+        self._report_complete()
+
+    def _report_complete(self) -> None:
         while self._ended and not self._ended[0][1][-1].unknown:
-            self._report(_report_of(*self._ended.popleft()))
+            overheads, self._overheads = self._overheads, Overheads()
+            self._report(_report_of(*self._ended.popleft(), overheads))
 
     def finish(self) -> float:
         """Report the remaining steps. Returns the milliseconds of evaluation after the last one."""
@@ -151,7 +166,9 @@ class Steps:
         return sum(interval.ms["evaluation"] for interval in (*self._updates, self._interval))
 
 
-def _report_of(kind: StepKind, updates: list[_Interval], memory: tuple[Any, ...]) -> StepReport:
+def _report_of(
+    kind: StepKind, updates: list[_Interval], memory: tuple[Any, ...], overheads: Overheads
+) -> StepReport:
     ms = updates[0].ms
     for update in updates[1:]:
         for name, value in update.ms.items():
@@ -170,5 +187,6 @@ def _report_of(kind: StepKind, updates: list[_Interval], memory: tuple[Any, ...]
         ms.get("evaluation", 0.0),
         any(update.compiled for update in updates),
         *memory,
-        **work.fields(),
+        **work.fields() | {"passes": sum(update.accumulated for update in updates)},
+        **overheads.fields(updates[-1].saw_transfers),
     )

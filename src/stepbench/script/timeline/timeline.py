@@ -1,6 +1,6 @@
 """Cut the script's time into segments, and pass them on to `Steps`."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from stepbench.compat.autograd_graph import end_of_loss, next_sequence_nr
 from stepbench.script.timeline.clock import Clock
@@ -26,10 +26,13 @@ class Timeline:
         self._uncollected = 0
         self._has_graph = False  # a call has recorded one since the latest training pass
         self.running = Segment("unwatched")
+        self.listeners: list[Callable[[Segment, Segment], None]] = []  # get the ended and the new segment
 
     def begin(self, segment: Segment) -> None:
         """End the running segment, and start this one."""
         ended, self.running = self.running, segment
+        for listener in self.listeners:
+            listener(ended, segment)
         self._clock.end(ended)
         segment.first_op = next_sequence_nr()
         if ended.end_op is None:

@@ -3,17 +3,19 @@
 import functools
 import inspect
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from stepbench.compat.function_mode import DisableTorchFunction
+from stepbench.compat.function_mode import DisableTorchFunction, in_functorch_transform
 from stepbench.compat.modules import uncompiled
 
-_IDS, _MASK = "input_ids", "attention_mask"
+_IDS, _MASK, _POSITIONS = "input_ids", "attention_mask", "position_ids"
+_IGNORED_LABEL = -100
 _TOKEN_DTYPES = (torch.int64, torch.int32)
 _MAX_DEPTH = 3
 
@@ -24,47 +26,69 @@ class CallInputs:
 
     callee: int
     shapes: dict[str, list[int]]
+    elements: int  # of the token ids, or else of the first tensor
     rows: int | None = None  # if the first dimension is sure to be the batch
-    positions: int | None = None  # of the token ids
-    # How many of them the mask keeps. From a GPU, it arrives once the call's first kernels have run.
-    real: Tensor | None = None
+    ids: tuple[int, int] | None = None  # the shape of the token ids
+    # Gives each example's real length. From a GPU, its tensors arrive once the call's first kernels have run.
+    lengths: Callable[[], Any] | None = None
+    is_packed: bool = False
 
 
 @dataclass(slots=True)
 class Work:
-    """The sums of one step."""
+    """The sums of one step. `StepReport` describes them."""
 
-    loaded: int = 0  # samples, as loaders gave them
-    rows: int = 0  # the same, as the model got them
+    loaded: int = 0
+    rows: int = 0
     positions: int = 0
     tokens: int = 0
+    pairs: int = 0
+    elements: int = 0
+    calls: int = 0
     has_mask: bool = False
-    shapes: dict[str, list[int]] | None = None  # of the first call
+    is_packed: bool = False  # a loader's sample may then hold several examples, and those are what counts
+    shapes: dict[str, list[int]] | None = None
     # Only the first callee counts. Others may see the same samples again, as a second network does.
     _callee: int | None = None
 
     def add_call(self, inputs: CallInputs) -> None:
         """Add a training call, once the GPU has reached its end."""
+        self.calls += 1
         if self._callee is None:
             self._callee, self.shapes = inputs.callee, inputs.shapes
-        if inputs.callee == self._callee:
+        if inputs.callee != self._callee:
+            return
+        self.elements += inputs.elements
+        self.positions += inputs.elements if inputs.ids else 0
+        if inputs.lengths:
+            lengths, self.has_mask = inputs.lengths(), True
+            self.rows += len(lengths)
+            self.is_packed |= inputs.is_packed and len(lengths) > (inputs.rows or 0)
+            self.tokens += int(lengths.sum())
+            self.pairs += int(lengths @ lengths)
+        else:
             self.rows += inputs.rows or 0
-            self.positions += inputs.positions or 0
-            self.tokens += (inputs.positions or 0) if inputs.real is None else int(inputs.real)
-            self.has_mask |= inputs.real is not None
+            if inputs.ids:
+                self.tokens += inputs.elements
+                self.pairs += inputs.elements * inputs.ids[1]
 
     def fields(self) -> dict[str, Any]:
         """The fields of a `StepReport`."""
-        positions = self.positions if self.has_mask else None
-        counts = {"loaded": self.loaded, "rows": self.rows, "tokens": self.tokens, "positions": positions}
-        return {**counts, "shapes": self.shapes}
+        names = ("rows", "tokens", "pairs", "elements", "calls", "shapes")
+        loaded, positions = 0 if self.is_packed else self.loaded, self.positions if self.has_mask else None
+        return {name: getattr(self, name) for name in names} | {"loaded": loaded, "positions": positions}
+
+
+class _Traits(NamedTuple):
+    embeds: bool
+    is_batch_first: bool  # no layer takes the sequence as its first dimension
 
 
 class InputReader:
     """Describes the inputs of models' calls, without waiting for the GPU."""
 
     def __init__(self) -> None:
-        self._embeds = weakref.WeakKeyDictionary[nn.Module, bool]()
+        self._traits: dict[int, tuple[weakref.ref[nn.Module], _Traits]] = {}  # a module may be unhashable
 
     def read(self, module: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> CallInputs | None:
         """None if the call has no tensor among its arguments."""
@@ -72,22 +96,64 @@ class InputReader:
         with DisableTorchFunction():
             if not (named := _tensors_by_name(model, args, kwargs)):
                 return None
-            inputs = CallInputs(id(model), {name: list(tensor.shape) for name, tensor in named.items()})
-            first = named[_IDS] if _IDS in named else next(iter(named.values()))
-            if first.ndim == 2 and first.dtype in _TOKEN_DTYPES and self._has_embedding(model):
-                inputs.positions = first.numel()
-                if (mask := named.get(_MASK)) is not None and mask.shape == first.shape:
-                    inputs.real = mask.count_nonzero().to("cpu", non_blocking=mask.is_cuda)
-                is_packed = _MASK not in named and "position_ids" in named
-                inputs.rows = len(first) if _IDS in named and not is_packed else None
-            elif first.ndim >= 4 or (first.ndim == 2 and not isinstance(model, nn.RNNCellBase)):
-                inputs.rows = len(first)  # with three dimensions, the first may be the sequence
+            first, traits = named.get(_IDS, next(iter(named.values()))), self._traits_of(model)
+            shapes = {name: list(tensor.shape) for name, tensor in named.items()}
+            inputs = CallInputs(id(model), shapes, first.numel())
+            if first.ndim == 2 and first.dtype in _TOKEN_DTYPES and traits.embeds:
+                inputs.ids = first.shape[0], first.shape[1]
+                alike = {name: t for name, t in named.items() if t.shape == first.shape and _is_readable(t)}
+                inputs.lengths = _lengths(alike) if _MASK in alike or _MASK not in named else None
+                inputs.is_packed = _MASK not in named
+            if _IDS in named or first.ndim >= 4 or (first.ndim >= 2 and traits.is_batch_first):
+                inputs.rows = len(first)
         return inputs
 
-    def _has_embedding(self, model: nn.Module) -> bool:
-        if model not in self._embeds:
-            self._embeds[model] = any(isinstance(part, nn.Embedding) for part in model.modules())
-        return self._embeds[model]
+    def _traits_of(self, model: nn.Module) -> _Traits:
+        key, known = id(model), self._traits
+        if key not in known:
+            parts = list(model.modules())
+            embeds = any(isinstance(part, nn.Embedding) for part in parts)
+            sequence_first = any(getattr(part, "batch_first", None) is False for part in parts)
+            traits = _Traits(embeds, not (sequence_first or isinstance(model, nn.RNNCellBase)))
+            known[key] = weakref.ref(model, lambda _: known.pop(key, None)), traits
+        return known[key][1]
+
+
+def _is_readable(tensor: Tensor) -> bool:
+    """Whether its values can reach NumPy without a wait. Those within `vmap` cannot."""
+    is_plain = tensor.layout == torch.strided and not (tensor.requires_grad or in_functorch_transform())
+    return is_plain and (tensor.is_cpu or tensor.is_cuda)
+
+
+def _lengths(named: Mapping[str, Tensor]) -> Callable[[], Any] | None:
+    """Start copying what shows the examples' lengths to the host. Returns the function that reads them."""
+    if _MASK in named:
+        mask = _on_host(named[_MASK])
+        return lambda: np.count_nonzero(mask, axis=1)
+    if _POSITIONS in named:
+        positions, labels = _on_host(named[_POSITIONS]), named.get("labels")
+        return functools.partial(_packed_lengths, positions, None if labels is None else _on_host(labels))
+    return None
+
+
+def _on_host(tensor: Tensor) -> Any:
+    """A copy as an array, which has its values once the GPU gets there."""
+    whole = tensor.bool() if tensor.is_floating_point() else tensor
+    return whole.to("cpu", non_blocking=True, copy=True).numpy()
+
+
+def _packed_lengths(positions: Any, labels: Any | None) -> Any:
+    """The lengths of the examples in rows whose positions start again with each.
+
+    What follows a row's last example with a label is padding, as with TRL's `pad_to_multiple_of`.
+    """
+    lengths = []
+    for at, row in enumerate(positions):
+        bounds = np.append(np.flatnonzero(np.append(True, row[1:] == 0)), len(row))
+        if labels is not None and len(labeled := np.flatnonzero(labels[at] != _IGNORED_LABEL)):
+            bounds = bounds[: np.searchsorted(bounds, labeled[-1], side="right") + 1]
+        lengths.append(np.diff(bounds))
+    return np.concatenate(lengths) if lengths else np.zeros(0, int)
 
 
 def batch_size_of(loader: Any) -> int | None:

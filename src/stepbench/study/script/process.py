@@ -32,7 +32,7 @@ class Script:
     """The user's script as a subprocess, with stepbench's hooks loaded and a pipe for their messages."""
 
     def __init__(
-        self, command: Sequence[str], steps: int | None, warmup: int | None, is_rank: bool, **orders: bool
+        self, command: Sequence[str], steps: int | None, warmup: int | None, is_rank: bool, **orders: Any
     ) -> None:
         """`orders` are the other fields of `Orders`."""
         self._command = command

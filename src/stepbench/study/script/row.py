@@ -1,17 +1,22 @@
 """Turning the messages of a script's process into one row."""
 
+import copy
 import signal
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
+from stepbench.base.gpus import peak_tflops
 from stepbench.results.row import Row
 from stepbench.results.watch import Watch
-from stepbench.spec.watch_protocol import StepReport
+from stepbench.spec.watch_protocol import FlopRates, StepReport
+from stepbench.study.script.bottlenecks import bottlenecks
+from stepbench.study.script.gpu_load import GpuLoad
 from stepbench.study.script.process import GRACE_S
 from stepbench.study.script.step_totals import WatchedSteps
 
 # torch.distributed keeps a log of its latest collectives, which looks like a leak until it is full.
 _COLLECTIVES_LOG_BYTES = 16 * 10**6
+_NOT_COUNTED = "they are counted in a warm-up step after the first, and there was none with a model's call"
 
 
 class ScriptRow:
@@ -20,7 +25,7 @@ class ScriptRow:
     def __init__(self, steps: int | None, is_rank: bool = False) -> None:
         """`steps` is the number of measured steps that were asked for."""
         self._wanted, self._is_rank = steps, is_rank
-        self._steps = WatchedSteps()
+        self._steps, self.load = WatchedSteps(), GpuLoad(None)
         self.received: dict[str, Any] = {}  # the latest message on each topic
         self._warnings: list[str] = []
 
@@ -28,13 +33,16 @@ class ScriptRow:
         """Handle one message from the script's process."""
         if topic == "step":
             if self._steps.kinds["measured"] != self._wanted:  # one more may run, under a profiler
-                self._steps.add(StepReport(*content))
+                self._steps.add(step := StepReport(*content))
+                self.load.add(step)
         elif topic == "warning":
             self._warnings.append(valid_utf8(content))
         else:
             self.received[topic] = content
             if topic == "totals":
                 self._steps.evaluation_ms += content["evaluation_ms"]
+            elif topic == "described":
+                self.load = GpuLoad(content.get("gpu_uuid"))
 
     @property
     def described(self) -> dict[str, Any]:
@@ -52,6 +60,11 @@ class ScriptRow:
         row.watch = watch = self._ending(status)
         devices = described.get("devices", [])
         self._steps.fill(row, watch, by_phase=not _other_accelerators(devices))
+        if watch.steps:
+            watch.gpu_busy, row.power_w = self.load.mean("busy"), self.load.mean("watts")
+            row.observed["attention_kernel"] = self._attention_kernel()
+            self._fill_flops(row, watch)
+            watch.bottlenecks = bottlenecks(row, watch)
         growth = watch.host_growth
         may_be_the_log = growth and growth.last_bytes - growth.first_bytes < _COLLECTIVES_LOG_BYTES
         if self._is_rank and growth and growth.verdict == "growing" and may_be_the_log:
@@ -61,6 +74,34 @@ class ScriptRow:
             row.status = "crashed" if watch.ending == "killed" else "error"
             row.reason = self._why_no_steps(watch)
         return row
+
+    def row_of(self, steps: Iterable[StepReport]) -> Row:
+        """A row of only these steps, with NVML's latest readings."""
+        part = copy.copy(self)
+        part._steps, part.load = WatchedSteps(), self.load.only_latest()
+        part._steps.with_transfers = self._steps.with_transfers
+        for step in steps:
+            part._steps.add(step)
+        return part.fill(Row(id="", model="", variant={}), None)
+
+    def _attention_kernel(self) -> str | None:
+        """SDPA's kernels as the profiler saw them, or else the model's own kind of attention."""
+        implementation = self.described.get("attention")
+        return "+".join(self.received.get("attention", ())) or (
+            None if implementation == "sdpa" else implementation
+        )
+
+    def _fill_flops(self, row: Row, watch: Watch) -> None:
+        rates = FlopRates(*self.received.get("counted", FlopRates(unknown=_NOT_COUNTED)))
+        row.flops_per_step = None if rates.unknown else self._steps.work.flops_per_step(rates)
+        if not (row.flops_per_step and watch.mean_step_ms):
+            watch.why_no_flops = rates.unknown or "the step's backward passes follow different calls"
+            return
+        row.tflops_per_s = row.flops_per_step / watch.mean_step_ms / 1e9
+        if peak := peak_tflops(self.described.get("environment", {}).get("device_name"), rates.dtype):
+            row.mfu = row.tflops_per_s / peak
+            if rates.dtype and rates.dtype != row.observed.get("precision", "").partition("-")[0]:
+                row.observed["computes_in"] = rates.dtype
 
     def _ending(self, status: int | None) -> Watch:
         """Return a `Watch` that says how the script ended. `status` is None while it still runs."""

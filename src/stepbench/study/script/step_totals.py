@@ -1,14 +1,14 @@
 """Summarizes the steps of a watched script in bounded memory."""
 
-import math
 import random
-from collections import Counter, defaultdict
+from collections import Counter
 
 from stepbench.results.row import Memory, Process, Row
 from stepbench.results.stats import within_process
 from stepbench.results.watch import Growth, Watch
 from stepbench.spec.watch_protocol import STEP_PHASES, StepReport
 from stepbench.study.script.growth import MemoryTrend
+from stepbench.study.script.work_totals import OverheadTotals, WorkTotals
 
 MAX_SAMPLES = 1000
 _MAX_WARMUP_TIMES = 100
@@ -21,19 +21,22 @@ class WatchedSteps:
         self.kinds: Counter[str] = Counter()
         self.measured_while_compiling = 0
         self.evaluation_ms = 0.0
+        self.with_transfers: StepReport | None = None  # the latest step that observed them
         self._sums: dict[str, float] = {}  # of the phases that were seen
-        self._host_data_ms = self._no_grad_ms = self._compiling_ms = 0.0
+        self._host_data_ms = self._no_grad_ms = self._compiling_ms = self._between_ms = 0.0
         self._samples: list[tuple[int, list[float]]] = []
         self._random = random.Random(0)
         self._warmup_ms: list[float] = []
         self._tensors, self._heap = MemoryTrend("tensors"), MemoryTrend("heap")
         self._resident = MemoryTrend("resident")
-        self._peaks, self._work = _Peaks(), _WorkTotals()
+        self._peaks, self.work, self._overheads = _Peaks(), WorkTotals(), OverheadTotals()
 
     def add(self, step: StepReport) -> None:
         self.kinds[step.kind] += 1
         self.evaluation_ms += step.evaluation_ms
         self._peaks.add(step)
+        if step.copies is not None:
+            self.with_transfers = step
         times = [ms or 0.0 for ms in step.phases_ms]
         if step.kind == "measured":
             self._add_measured(step, times)
@@ -48,7 +51,9 @@ class WatchedSteps:
                 self._sums[phase] = self._sums.get(phase, 0.0) + ms
         self._host_data_ms += step.host_data_ms
         self._no_grad_ms += step.no_grad_ms
-        self._work.add(step)
+        self._between_ms += step.evaluation_ms
+        self.work.add(step)
+        self._overheads.add(step)
         self.measured_while_compiling += step.compiled
         self._resident.add(step.host_bytes)
         self._heap.add(step.heap_bytes)
@@ -80,7 +85,10 @@ class WatchedSteps:
         row.step_ms = within_process(process.step_ms)
         total = sum(self._sums.values())
         watch.mean_step_ms = total / count
-        self._work.fill(row, watch, count, total / 1000)
+        watch.evaluation_between_steps_ms = self._between_ms or None
+        self.work.fill(row, total / 1000)
+        if by_phase:
+            self._overheads.fill(watch, self.with_transfers)
         watch.mean_ms, watch.shares = dict.fromkeys(STEP_PHASES), dict.fromkeys(STEP_PHASES)
         for place, phase in enumerate(STEP_PHASES):
             if by_phase and phase in self._sums:
@@ -102,45 +110,6 @@ class WatchedSteps:
         heap, resident = self._heap.growth(), self._resident.growth()
         grows = [growth for growth in (heap, resident) if growth and growth.verdict == "growing"]
         return grows[0] if grows else heap or resident
-
-
-class _WorkTotals:
-    """Sums the samples, tokens and NVML's readings of the measured steps."""
-
-    def __init__(self) -> None:
-        self._sums: defaultdict[str, float] = defaultdict(float)
-        self._readings: Counter[str] = Counter()
-        self._largest: dict[str, list[int]] = {}
-
-    def add(self, step: StepReport) -> None:
-        for name in ("loaded", "rows", "tokens", "positions", "gpu_busy", "power_w"):
-            if (value := getattr(step, name)) is not None:
-                self._sums[name] += value
-                self._readings[name] += 1
-        if step.positions is None:  # some collators give a mask only where there is padding
-            self._sums["positions"] += step.tokens
-        self._largest = max(self._largest, step.shapes or {}, key=_elements)
-
-    def fill(self, row: Row, watch: Watch, steps: int, seconds: float) -> None:
-        sums, (process,) = self._sums, row.processes
-        if samples := sums["loaded"] or sums["rows"]:
-            process.samples_per_step, row.samples_per_s = samples / steps, samples / seconds
-            row.samples_per_step = max(round(samples / steps), 1)
-        if tokens := sums["tokens"]:
-            process.tokens_per_step, row.tokens_per_s = tokens / steps, tokens / seconds
-            row.tokens_per_step = max(round(tokens / steps), 1)
-            if self._readings["positions"]:
-                row.observed["padding"] = 1 - tokens / sums["positions"]
-        if self._largest:
-            row.observed["inputs"] = self._largest
-        watch.gpu_busy, row.power_w = (
-            sums[name] / self._readings[name] if self._readings[name] else None
-            for name in ("gpu_busy", "power_w")
-        )
-
-
-def _elements(shapes: dict[str, list[int]]) -> int:
-    return sum(map(math.prod, shapes.values()))
 
 
 class _Peaks:

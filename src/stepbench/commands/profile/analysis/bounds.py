@@ -1,6 +1,6 @@
-"""Finds what limits the step: communication, host code, kernel launches, compute or memory bandwidth.
+"""Finds what limits the step: data, communication, host code, launches, compute or memory bandwidth.
 
-The first three are ways in which the device waits, and are tested first. Otherwise the kernels' time is split
+The first four are ways in which the device waits, and are tested first. Otherwise the kernels' time is split
 by kind of work, in the manner of a roofline model. Matmuls and attention count as compute. Elementwise work,
 normalization, copies and the optimizer count as memory traffic. So does a "thin" matmul, whose arithmetic
 intensity m·n·k / (m·k + k·n + m·n) is low, and a small depthwise convolution. No hardware counters are read.
@@ -24,7 +24,7 @@ _THIN_INTENSITY = {"kernel": 32, "operator": 4}
 
 def bound(case: Case) -> Diagnosis | None:
     """Return the first bound that applies, or None if nothing dominates the step."""
-    if found := _communication_bound(case) or _host_bound(case) or _launch_bound(case):
+    if found := _input_bound(case) or _communication_bound(case) or _host_bound(case) or _launch_bound(case):
         return found
     limit = _THIN_INTENSITY[case.profile.unit]
     thin = case.ms(lambda work: (matmul := work.matmul) and matmul.intensity < limit)
@@ -36,6 +36,26 @@ def bound(case: Case) -> Diagnosis | None:
     if arithmetic >= _ARITHMETIC * own_ms > 0:
         return _compute_bound(case, arithmetic)
     return _bandwidth_bound(case, traffic, thin, depthwise) if traffic >= _TRAFFIC * own_ms > 0 else None
+
+
+def _input_bound(case: Case) -> Diagnosis | None:
+    """Applies if a script loses a quarter of its time to its DataLoader."""
+    watch = case.row.watch
+    if not watch or not watch.loader or (share := watch.shares.get("data") or 0) < _IDLE:
+        return None
+    loader, waited_ms = watch.loader, watch.mean_ms["data"] or 0
+    hint = "make the samples cheaper"
+    if loader.workers and loader.epoch_start_ms > waited_ms / 2:
+        hint = "use persistent_workers=True"
+    elif (loader.suggested_workers or 0) > loader.workers:
+        hint = f"use num_workers={loader.suggested_workers}"
+    return Diagnosis(
+        rule="input-bound",
+        finding="The step waits for its batches. Use more DataLoader workers, or cheaper samples.",
+        evidence=f"With num_workers={loader.workers}, that takes {format_number(waited_ms)} ms, "
+        f"{share:.0%} of the mean step.",
+        command=case.command(hint=hint),
+    )
 
 
 def _communication_bound(case: Case) -> Diagnosis | None:
@@ -67,6 +87,8 @@ def _host_bound(case: Case) -> Diagnosis | None:
         return None
     worst = max(on_host, key=lambda work: work.us)
     place = module_of(worst) if worst.source.module else worst.source.name.removeprefix(_DDP)
+    if worst.phase == place == "other":
+        return _script_bound(case, ms)
     return Diagnosis(
         rule="host-bound",
         finding="Much of the time goes to code outside PyTorch's operators, such as Python or NumPy. "
@@ -78,13 +100,26 @@ def _host_bound(case: Case) -> Diagnosis | None:
     )
 
 
+def _script_bound(case: Case, ms: float) -> Diagnosis:
+    return Diagnosis(
+        rule="host-bound",
+        finding="Much of the time goes to the script's own code around the passes, such as callbacks, "
+        "logging or making batches. Do that less often. The command times the step again.",
+        evidence=f"Code outside PyTorch's operators takes {format_number(ms)} ms of the "
+        f"{format_number(case.step_ms)} ms step. stepbench watch shows where in the loop.",
+        command=case.command(),
+    )
+
+
 def _launch_bound(case: Case) -> Diagnosis | None:
     """Applies if the GPU idles for a quarter of the step or, on a CPU, long operators take under a third."""
     profile, step = case.profile, f"{format_number(case.step_ms)} ms step"
+    # No launch is to blame for a script's time in its loader and its own code.
+    around = sum(ms.median for ms in (case.row.data_ms, case.row.other_ms) if ms) / case.step_ms
     if profile.idle_share is None:
         long = case.ms(lambda work: work.us >= _LONG_OPERATOR_US and work.name != OUTSIDE_OPERATORS)
         # Take the shorter step time: another process may have delayed the timed steps.
-        if long >= _IN_LONG_OPERATORS * min(case.step_ms, profile.profiled_step_ms):
+        if long >= _IN_LONG_OPERATORS * (1 - around) * min(case.step_ms, profile.profiled_step_ms):
             return None
         return Diagnosis(
             rule="launch-bound",
@@ -93,7 +128,7 @@ def _launch_bound(case: Case) -> Diagnosis | None:
             f"take only {format_number(long)} ms of the {step}.",
             command=case.compare_with_compile("default"),
         )
-    if profile.idle_share < _IDLE:
+    if profile.idle_share - around < _IDLE:
         return None
     return Diagnosis(
         rule="launch-bound",

@@ -5,9 +5,10 @@ import contextlib
 import re
 import traceback
 import warnings
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 from unittest import mock
 
 import torch
@@ -17,8 +18,9 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from stepbench.base.folders import LIBRARIES
 from stepbench.compat.cuda_memory import patch_synchronize
-from stepbench.compat.dispatch import TorchDispatchMode, has_mask
-from stepbench.compat.function_mode import whole_kwargs
+from stepbench.compat.dispatch import TorchDispatchMode, has_mask, tensors_among
+from stepbench.compat.function_mode import DisableTorchFunction, whole_kwargs
+from stepbench.compat.storage import has_non_parameter_storage
 from stepbench.introspection.source_lines import MACHINERY
 from stepbench.introspection.trees import tensors_in
 from stepbench.results.profile import Synchronisation
@@ -30,14 +32,31 @@ _WRAPPERS = re.compile(r"/torch/_(dynamo/|compile\.py)")
 _NOT_THE_CALLER = (__file__, warnings.__file__)
 
 Note = Callable[[], None]
+# Where a loop is: in the model's passes, in the script's code around them, or where tensors stay on the host.
+Place = Literal["model", "script", "host"]
 
 
 def find_host_syncs(run: Callable[[], object], device: torch.device) -> list[Synchronisation]:
     """Call `run`, and count its host syncs by the innermost source line outside PyTorch."""
+    with host_syncs(device) as found:
+        run()
+    return found
+
+
+@contextlib.contextmanager
+def host_syncs(
+    device: torch.device,
+    place: Callable[[], Place] = lambda: "model",
+    counts: Callable[[], bool] = lambda: True,
+) -> Iterator[list[Synchronisation]]:
+    """Like `find_host_syncs`, for a block while `counts()` holds. The list is filled at its end."""
+    found: list[Synchronisation] = []
     places: collections.Counter[tuple[str, int, str, bool]] = collections.Counter()
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def note() -> None:
+        if not counts():
+            return
         frames = [frame for frame in traceback.extract_stack() if not _WRAPPERS.search(frame.filename)]
         frames = [frame for frame in frames if not frame.filename.startswith(_NOT_THE_CALLER)]
         outside = [frame for frame in frames if not frame.filename.startswith(MACHINERY)]
@@ -45,9 +64,9 @@ def find_host_syncs(run: Callable[[], object], device: torch.device) -> list[Syn
         own = bool(outside) and not frame.filename.startswith(LIBRARIES)
         places[frame.filename, frame.lineno or 0, frame.line or "", own] += 1
 
-    with _on_gpu(note) if device.type == "cuda" else _on_cpu(note):
-        run()
-    return [
+    with _on_gpu(note) if device.type == "cuda" else _on_cpu(note, place):
+        yield found
+    found += [
         Synchronisation(line=f"{_short(file)}:{line}", code=code or None, calls=calls, in_own_code=own)
         for (file, line, code, own), calls in places.most_common()
     ]
@@ -96,14 +115,19 @@ def _on_gpu(note: Note) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _on_cpu(note: Note) -> Iterator[None]:
+def _on_cpu(note: Note, place: Callable[[], Place]) -> Iterator[None]:
     """Call `note` at each read of a tensor's values that would be a host sync on a GPU."""
     # Scalars made without a device tensor, as in `torch.rand([]) < p`, stay on the host even with a GPU.
     on_host = WeakIdKeyDictionary()
+    # Outside the model, only its results are sure to be on a GPU, and what is computed from them.
+    results = weakref.WeakSet[torch.UntypedStorage]()
+
+    def is_on_device(args: Any) -> bool:
+        return place() == "model" or (place() == "script" and any(s in results for s in _storages(args)))
 
     class Functions(TorchFunctionMode):
         def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            if func in _BYPASS_THE_DISPATCHER:
+            if func in _BYPASS_THE_DISPATCHER and is_on_device(args):
                 note()
             return func(*args, **whole_kwargs(func, args, kwargs))
 
@@ -112,9 +136,12 @@ def _on_cpu(note: Note) -> Iterator[None]:
             from_host = func is torch.ops.aten.lift_fresh.default or all(
                 tensor in on_host for tensor in tensors_in(args)
             )
-            if not from_host and _reads_values(func, args, kwargs or {}):
+            on_device = not from_host and is_on_device(args)
+            if on_device and _reads_values(func, args, kwargs or {}):
                 note()
             result = func(*args, **(kwargs or {}))
+            if on_device:
+                results.update(_storages(result))
             if from_host and isinstance(result, Tensor) and result.numel() == 1:
                 on_host[result] = True
             elif isinstance(result, Tensor):  # it may have been written to
@@ -123,6 +150,13 @@ def _on_cpu(note: Note) -> Iterator[None]:
 
     with torch.compiler.set_stance("force_eager"), Functions(), Operators():
         yield
+
+
+def _storages(value: Any) -> list[torch.UntypedStorage]:
+    with DisableTorchFunction():
+        return [
+            tensor.untyped_storage() for tensor in tensors_among(value) if has_non_parameter_storage(tensor)
+        ]
 
 
 def _reads_values(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
