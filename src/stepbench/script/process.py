@@ -12,7 +12,7 @@ from stepbench.script.boost import lifetime
 from stepbench.script.channel import Channel
 from stepbench.script.imports import after_import
 from stepbench.spec.boost_orders import BOOST_ORDERS, BoostOrders
-from stepbench.spec.watch_protocol import ORDERS, PROTECTION, Orders, Protection
+from stepbench.spec.watch_protocol import ORDERS, PROTECTION, SIMULATION_ORDERS, Orders
 
 if TYPE_CHECKING:
     from stepbench.script.boost.reporting import StepReporter
@@ -22,7 +22,8 @@ if TYPE_CHECKING:
 def start() -> None:
     """Read the parent's instructions from the environment, and hook torch once the script imports it."""
     is_protected = PROTECTION in os.environ
-    refuses_native_writes = is_protected and _protect(Protection(*json.loads(os.environ[PROTECTION])))
+    if is_protected:
+        _protect()
     if BOOST_ORDERS in os.environ:
         lifetime.start(boost_orders := BoostOrders(*json.loads(os.environ.pop(BOOST_ORDERS))))
         _restore_python_path(boost_orders.python_path)
@@ -30,28 +31,24 @@ def start() -> None:
         orders = Orders(*json.loads(os.environ.pop(ORDERS)))
         if not is_protected:
             _restore_python_path(orders.python_path)
-        process = _Process(orders, refuses_native_writes)
+        process = _Process(orders)
         os.register_at_fork(after_in_child=process.forget)
         atexit.register(process.end)
-        after_import("torch", process.attach)
+        if SIMULATION_ORDERS in os.environ:
+            process.simulate(os.environ.pop(SIMULATION_ORDERS))
+        else:
+            after_import("torch", process.attach)
 
 
-def _protect(protection: Protection) -> bool:
-    """Keep this process from changing the user's work. Returns whether that covers native code too."""
+def _protect() -> None:
+    """Keep this process from changing the user's work."""
     try:
-        from stepbench.script.protection.overlay import Overlay
-        from stepbench.script.protection.redirect import redirect
-        from stepbench.script.protection.refusal import refuse_writes_outside
-        from stepbench.script.protection.services import silence_services
+        from stepbench.script.protection.start import protect
 
-        overlay = Overlay(*protection)
-        is_complete = refuse_writes_outside([protection.scratch, *protection.writable])
-        redirect(overlay)
-        silence_services()
+        protect()
     except BaseException:  # Python would only print an error in sitecustomize, and then run the script
         traceback.print_exc()
         os._exit(1)
-    return is_complete
 
 
 def _restore_python_path(path: str | None) -> None:
@@ -64,13 +61,19 @@ def _restore_python_path(path: str | None) -> None:
 class _Process:
     """The pipe and the session of the watched process."""
 
-    def __init__(self, orders: Orders, refuses_native_writes: bool) -> None:
+    def __init__(self, orders: Orders) -> None:
         self._orders, self._channel = orders, Channel(orders.pipe)
         self._session: Session | None = None
         self._forked = False
         self._reporter: StepReporter | None = None
         self._boost = lifetime.start(BoostOrders([], None, [""])) if orders.boosts else None
-        self._channel.send("started", {"refuses_native_writes": refuses_native_writes})
+        self._channel.send("started", {})
+
+    def simulate(self, orders: str) -> None:
+        """Run the script on a simulated GPU, in place of watching it. `orders` are `SimulationOrders`."""
+        from stepbench.script.simulation.startup import Simulation
+
+        atexit.register(Simulation(orders, self._channel.send).end)
 
     def attach(self) -> None:
         if self._forked:
@@ -90,8 +93,12 @@ class _Process:
 
             steps, after_step = steps + 1, ExtraStep(send, steps).after_step
         if self._boost is None:
-            self._session = Session(send, steps, orders.warmup, orders.is_rank)
+            self._session = Session(send, None if orders.trace else steps, orders.warmup, orders.is_rank)
             self._session.after_step = after_step
+            if orders.trace and steps:
+                from stepbench.script.tracing import Tracer
+
+                Tracer(self._session, send, steps, orders.trace)
             install(self._session)
         elif self._boost.session and steps:
             from stepbench.script.boost.reporting import StepReporter

@@ -1,68 +1,38 @@
-"""Sending a process's file operations through an `Overlay`."""
+"""Sending `open` and the file functions of `os` through an `Overlay`."""
 
-import builtins
 import contextlib
+import fcntl
 import functools
 import io
 import os
 import stat
 import sys
 from collections.abc import Callable, Iterator
+from os import readlink
 from typing import Any
 
-from stepbench.script.imports import after_import
-from stepbench.script.protection.overlay import Overlay
+from stepbench.script.protection.overlay import WRITES, Overlay
 
-_REPLACE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-# Functions that open a path in native code: the module, the attribute, and the path's position and keyword.
-_NATIVE_WRITERS = [
-    ("torch.serialization", "save", 1, "f"),
-    ("safetensors", "serialize_file", 1, "filename"),
-    ("tokenizers", "Tokenizer.save", 1, "path"),
-]
-_NATIVE_READERS = [
-    ("torch.serialization", "load", 0, "f"),
-    ("safetensors", "safe_open", 0, "filename"),
-    ("tokenizers", "Tokenizer.from_file", 0, "path"),
-    ("pyarrow", "memory_map", 0, "path"),
-]
+_MISSING = (FileNotFoundError, NotADirectoryError)
+_READ_MODES = ("r", "rb", "rt")
 
 
 def redirect(overlay: Overlay) -> None:
-    """Patch `open`, the functions of `os`, and the native readers and writers of checkpoints and datasets."""
-    functions = _FileFunctions(overlay)
-    for name in filter(
-        vars(os).__contains__, ("stat", "access", "readlink", "listxattr", "getxattr", "statvfs")
-    ):
-        _patch(os, name, functools.partial(functions.read, name != "readlink"))
-    _patch(os, "lstat", functools.partial(functions.read, False))
-    for name in filter(
-        vars(os).__contains__, ("chmod", "chown", "lchown", "utime", "setxattr", "removexattr")
-    ):
-        _patch(os, name, functions.change_metadata)
-    for name in (
-        "open",
-        "mkdir",
-        "mkfifo",
-        "symlink",
-        "link",
-        "truncate",
-        "listdir",
-        "scandir",
-        "chdir",
-        "getcwd",
-    ):
-        _patch(os, name, getattr(functions, name))
-    for name in ("remove", "unlink", "rmdir"):
-        _patch(os, name, functools.partial(functions.remove, name == "rmdir"))
-    for name in ("rename", "replace"):
-        _patch(os, name, functions.move)
-    _patch(io, "open", _open)
-    builtins.open = io.open
-    to_write = functools.partial(overlay.to_open, flags=_REPLACE)
-    for table, locate in ((_NATIVE_WRITERS, to_write), (_NATIVE_READERS, overlay.to_read)):
-        for module, *where in table:
-            after_import(module, functools.partial(_patch_native, locate, module, *where))
+    files = _FileFunctions(overlay)
+    calls: dict[str, Callable[..., Any]] = {
+        **dict.fromkeys(("stat", "access", "listxattr", "getxattr", "statvfs"), files.read),
+        **dict.fromkeys(("lstat", "readlink"), files.read_link),
+        **dict.fromkeys(("chmod", "chown", "utime", "setxattr", "removexattr"), files.change_metadata),
+        **dict.fromkeys(("mkdir", "mkfifo"), files.create),
+        **dict.fromkeys(("remove", "unlink", "rmdir"), files.remove),
+        **dict.fromkeys(("rename", "replace"), files.move),
+        **{name: getattr(files, name) for name in ("open", "symlink", "link", "truncate")},
+        **{name: getattr(files, name) for name in ("listdir", "scandir", "chdir", "getcwd")},
+    }
+    wrapped = [_Wrapped(getattr(os, name), call) for name, call in calls.items() if hasattr(os, name)]
+    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
+        supported.update([function for function in wrapped if function.original in supported])
+    _replace_everywhere([*wrapped, _Wrapped(io.open, files.builtin_open)])
 
 
 class _Wrapped:
@@ -70,49 +40,36 @@ class _Wrapped:
 
     def __init__(self, original: Any, call: Callable[..., Any]) -> None:
         functools.update_wrapper(self, original)
-        self._original, self._call = original, call
+        self.original, self._call = original, call
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self._call(self._original, *args, **kwargs)
+        return self._call(self.original, *args, **kwargs)
 
     def __reduce__(self) -> str:
-        return str(self._original.__name__)
+        return str(self.original.__name__)
 
 
-def _patch(module: Any, name: str, call: Callable[..., Any]) -> None:
-    original = getattr(module, name)
-    setattr(module, name, wrapped := _Wrapped(original, call))
-    wrapped.__module__ = module.__name__
-    for supported in (os.supports_dir_fd, os.supports_fd, os.supports_follow_symlinks):
-        supported.update([wrapped] if original in supported else [])
+def _replace_everywhere(functions: list[_Wrapped]) -> None:
+    """Replace the originals in every loaded module and its classes, the import system's `posix` included."""
+    by_id = {id(function.original): function for function in functions}
+    for name, module in list(sys.modules.items()):
+        if name.startswith(f"{__package__}."):
+            continue
+        names = getattr(module, "__dict__", {})
+        classes = [value for value in names.values() if type(value) is type and value.__module__ == name]
+        for owner in (module, *classes):
+            for key, value in list(getattr(owner, "__dict__", {}).items()):
+                if function := by_id.get(id(value.__func__ if type(value) is staticmethod else value)):
+                    setattr(owner, key, function)
 
 
-def _open(original: Any, file: Any, *args: Any, **kwargs: Any) -> Any:
-    """The builtin `open`, through the patched `os.open`. An opener of the script's own calls that too."""
-    if len(args) < 7 and not kwargs.get("opener"):
-        kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
-    return original(file, *args, **kwargs)
-
-
-def _patch_native(locate: Callable[[str], str], module: str, name: str, position: int, keyword: str) -> None:
-    *owners, name = name.split(".")
-    owner: Any = functools.reduce(getattr, owners, sys.modules[module])
-    if (original := getattr(owner, name, None)) is None:
-        return
-
-    def call(*args: Any, **kwargs: Any) -> Any:
-        if isinstance(
-            path := args[position] if position < len(args) else kwargs.get(keyword), str | os.PathLike
-        ):
-            path = locate(os.fsdecode(path))
-            args = (*args[:position], path, *args[position + 1 :]) if position < len(args) else args
-            kwargs |= {keyword: path} if keyword in kwargs else {}
-        return original(*args, **kwargs)
-
-    if isinstance(original, type):  # it stays a class, for annotations such as `safe_open | None`
-        setattr(owner, name, type(name, (), {"__new__": lambda _, *args, **kwargs: call(*args, **kwargs)}))
-    else:
-        setattr(owner, name, functools.wraps(original)(call))
+def _text(path: Any, dir_fd: int | None = None) -> str:
+    """A path or an open folder as a string."""
+    if not isinstance(path, int):
+        return os.fsdecode(path) if dir_fd is None else os.path.join(_text(dir_fd), os.fsdecode(path))
+    if request := getattr(fcntl, "F_GETPATH", None):  # macOS
+        return os.fsdecode(fcntl.fcntl(path, request, bytes(1024)).rstrip(b"\0"))
+    return readlink(f"/proc/self/fd/{path}")
 
 
 class _FileFunctions:
@@ -120,85 +77,97 @@ class _FileFunctions:
 
     def __init__(self, overlay: Overlay) -> None:
         self._overlay = overlay
-        self._opened: dict[int, str] = {}  # by descriptor, for calls with `dir_fd`
 
-    def _text(self, path: Any, dir_fd: int | None = None) -> str:
-        text = self._opened[path] if isinstance(path, int) else os.fsdecode(path)
-        return os.path.join(self._opened[dir_fd], text) if dir_fd is not None else text
+    def builtin_open(self, original: Any, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
+        """The file goes through the patched `os.open`, which an opener of the script's own calls too."""
+        if isinstance(file, int) or len(args) > 5 or kwargs.get("opener"):
+            return original(file, mode, *args, **kwargs)
+        if mode in _READ_MODES and not self._overlay.may_hide(os.fsdecode(file)):
+            try:
+                return original(file, mode, *args, **kwargs)
+            except _MISSING:  # the path may lead through a link or a folder that the script has made
+                pass
+        kwargs["opener"] = lambda path, flags: os.open(path, flags, 0o666)
+        return original(file, mode, *args, **kwargs)
 
-    def read(self, follows: bool, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+    def open(
+        self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
+    ) -> Any:
+        if not flags & WRITES:
+            return self._read(not flags & os.O_NOFOLLOW, original, path, flags, dir_fd=dir_fd)
+        return original(self._overlay.to_open(_text(path, dir_fd), flags), flags, mode)
+
+    def read(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._read(kwargs.get("follow_symlinks", True), original, path, *args, **kwargs)
+
+    def read_link(self, original: Any, path: Any, **kwargs: Any) -> Any:
+        return self._read(False, original, path, **kwargs)
+
+    def _read(self, follow: bool, original: Any, path: Any, *args: Any, **kwargs: Any) -> Any:
         if isinstance(path, int):
             return original(path, *args, **kwargs)
-        text = self._text(path, dir_fd := kwargs.pop("dir_fd", None))
-        found = self._overlay.to_read(text, follows and kwargs.get("follow_symlinks", True))
-        return original(path if found == text and dir_fd is None else found, *args, **kwargs)
+        if not self._overlay.may_hide(os.fsdecode(path)):
+            try:
+                if (result := original(path, *args, **kwargs)) is not False:  # as `os.access` says it
+                    return result
+            except _MISSING:
+                pass
+        found = self._overlay.to_read(_text(path, kwargs.pop("dir_fd", None)), follow)
+        try:
+            return original(os.fsencode(found) if isinstance(path, bytes) else found, *args, **kwargs)
+        except OSError as error:
+            error.filename = os.fspath(path)
+            raise
 
     def change_metadata(self, original: Any, path: Any, *args: Any, **kwargs: Any) -> None:
         if not isinstance(path, int):
-            text = self._text(path, kwargs.pop("dir_fd", None))
+            text = _text(path, kwargs.pop("dir_fd", None))
             path = self._overlay.to_change_metadata(text, kwargs.get("follow_symlinks", True))
         if path is not None:
             original(path, *args, **kwargs)
 
-    def open(
-        self, original: Any, path: Any, flags: int, mode: int = 0o777, *, dir_fd: int | None = None
-    ) -> int:
-        text = self._text(path, dir_fd)
-        descriptor: int = original(self._overlay.to_open(text, flags), flags, mode)
-        self._opened[descriptor] = os.path.abspath(text)
-        return descriptor
+    def create(self, original: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
+        original(self._overlay.to_create(_text(path, dir_fd)), *args, **kwargs)
 
-    def mkdir(self, original: Any, path: Any, *args: Any, dir_fd: int | None = None, **kwargs: Any) -> None:
-        original(self._overlay.to_create(self._text(path, dir_fd)), *args, **kwargs)
-
-    mkfifo = mkdir
-
-    def symlink(
-        self,
-        original: Any,
-        src: Any,
-        dst: Any,
-        target_is_directory: bool = False,
-        *,
-        dir_fd: int | None = None,
-    ) -> None:
-        original(src, self._overlay.to_create(self._text(dst, dir_fd)))
-        self._overlay.note_indirection()
+    def symlink(self, original: Any, src: Any, dst: Any, *_: bool, **kwargs: Any) -> None:
+        original(src, self._overlay.to_create(_text(dst, kwargs.get("dir_fd"))))
 
     def link(self, _: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-        """A copy, since a write through a hard link would reach the user's file."""
-        self._overlay.copy(
-            self._text(src, kwargs.get("src_dir_fd")), self._text(dst, kwargs.get("dst_dir_fd"))
-        )
+        self._overlay.link(_text(src, kwargs.get("src_dir_fd")), _text(dst, kwargs.get("dst_dir_fd")))
 
     def truncate(self, original: Any, path: Any, length: int) -> None:
-        original(
-            path if isinstance(path, int) else self._overlay.to_open(self._text(path), os.O_WRONLY), length
-        )
+        original(path if isinstance(path, int) else self._overlay.to_open(_text(path), os.O_WRONLY), length)
 
-    def remove(self, is_folder: bool, _: Any, path: Any, *, dir_fd: int | None = None) -> None:
-        self._overlay.remove(self._text(path, dir_fd), is_folder)
+    def remove(self, original: Any, path: Any, *, dir_fd: int | None = None) -> None:
+        self._overlay.remove(_text(path, dir_fd), is_folder=original.__name__ == "rmdir")
 
     def move(self, _: Any, src: Any, dst: Any, **kwargs: Any) -> None:
-        self._overlay.move(
-            self._text(src, kwargs.get("src_dir_fd")), self._text(dst, kwargs.get("dst_dir_fd"))
-        )
+        self._overlay.move(_text(src, kwargs.get("src_dir_fd")), _text(dst, kwargs.get("dst_dir_fd")))
 
-    def listdir(self, original: Any, path: Any = None) -> list[Any]:
-        if (found := self._overlay.entries(self._text("." if path is None else path))) is None:
-            return original(path)  # type: ignore[no-any-return]
-        return list(map(os.fsencode, found)) if isinstance(path, bytes) else list(found)
+    def listdir(self, original: Any, path: Any = None) -> Any:
+        if (names := self._overlay.entries(_text("." if path is None else path))) is None:
+            return original(self._unchanged_folder(path))
+        return list(map(os.fsencode, names)) if isinstance(path, bytes) else names
 
     def scandir(self, original: Any, path: Any = None) -> Any:
-        if (found := self._overlay.entries(text := self._text("." if path is None else path))) is None:
-            return original(path)
+        if (names := self._overlay.entries(text := _text("." if path is None else path))) is None:
+            if self._unchanged_folder(path) is path:
+                return original(path)
+            names = os.listdir(text)
         convert = os.fsencode if isinstance(path, bytes) else str
-        return _Entries([_Entry(convert(name), convert(text)) for name in found])
+        return _Entries([_Entry(convert(name), convert(text)) for name in names])
+
+    def _unchanged_folder(self, path: Any) -> Any:
+        """The path, or the folder that it leads to if only the view leads there."""
+        if path is None or isinstance(path, int):
+            return path
+        found = self._overlay.to_read(text := os.fsdecode(path))
+        if found == text:
+            return path
+        return os.fsencode(found) if isinstance(path, bytes) else found
 
     def chdir(self, original: Any, path: Any) -> None:
-        original(found := path if isinstance(path, int) else self._overlay.to_read(self._text(path)))
-        if not isinstance(path, int) and found != self._text(path):
-            self._overlay.note_indirection()
+        original(path if isinstance(path, int) else self._overlay.to_read(_text(path)))
 
     def getcwd(self, _: Any) -> str:
         return self._overlay.working_folder()

@@ -1,6 +1,7 @@
 """Start our hooks. Python imports this before the script, which then runs as under `python train.py`."""
 
 import importlib.util
+import os
 import sys
 from pathlib import Path
 
@@ -11,6 +12,11 @@ def _start() -> None:
     sys.path.append(str(folder.parents[2]))  # the parent may have found stepbench in its working folder
     try:
         from stepbench.script.process import start
+    except Exception as error:  # Python would only print it, and then run the script with no protection
+        if {"STEPBENCH_PROTECT", "STEPBENCH_WATCH"} <= os.environ.keys():
+            print(f"stepbench could not start in the script's process: {error!r}", file=sys.stderr)
+            os._exit(1)
+        raise
     finally:
         sys.path.pop()
     start()

@@ -2,9 +2,9 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import re
+import shutil
 import signal
 import subprocess
 import sys
@@ -18,31 +18,29 @@ from stepbench.results.row import Compilation, Row
 from stepbench.spec.job import Outcome, RowJob, abrupt_end
 from stepbench.spec.protocol import INSIDE_WORKER, LOG_FILE
 from stepbench.spec.torchrun import RANK_VARIABLES
-from stepbench.spec.watch_protocol import PROTECTION, Protection
 from stepbench.study.launcher import Launcher, OutOfTime, log_tail
-from stepbench.study.script.caches import cache_folders
 from stepbench.study.script.process import Script
+from stepbench.study.script.protection import REFUSAL_HINT, protected
 from stepbench.study.script.row import ScriptRow
 
 DEFAULT_STEPS = 20
 _FEWEST_STEPS = 3  # of a script that ends before all its steps are measured
-_UNGUARDED = (
-    "this system has no Landlock, so only Python's own writes were kept from your files, and not those of "
-    "native code or other programs."
-)
 
 
 class _TimedOut(Exception):
     """The process has used up --timeout."""
 
 
-class _Trial(Script):
+class Trial(Script):
     """A script with no terminal and no input, in a process group that ends with it."""
 
-    def __init__(self, job: RowJob, folder: Path, environment: dict[str, str]) -> None:
+    def __init__(
+        self, job: RowJob, folder: Path, environment: dict[str, str], trace: Path | None = None
+    ) -> None:
         arguments = script_command.filled(job.model.arguments, job.variant["set"])
         self.steps = job.settings.steps or DEFAULT_STEPS
-        orders = {"inspects": job.inspect, "boosts": job.variant["compile"] == "step"}
+        orders: dict[str, Any] = {"inspects": job.inspect, "boosts": job.variant["compile"] == "step"}
+        orders["trace"] = trace and str(trace)
         super().__init__([job.model.location, *arguments], self.steps, job.settings.warmup, False, **orders)
         self._folder, self._environment = folder, environment
 
@@ -71,8 +69,11 @@ class _Trial(Script):
             os.killpg(child.pid, signal.SIGKILL)
 
 
-def run_trial(job: RowJob, launcher: Launcher, timeout: float) -> Outcome:
-    """Run the job's script, and return its row or why there is none."""
+def run_trial(job: RowJob, launcher: Launcher, timeout: float, trace: Path | None = None) -> Outcome:
+    """Run the job's script, and return its row or why there is none.
+
+    With `trace`, it also leaves a `ScriptTrace` in that file, and the row's variant says how it trains.
+    """
     digest, ends = digest_of(job.model.location), time.monotonic() + timeout
 
     def check_time() -> None:
@@ -81,8 +82,12 @@ def run_trial(job: RowJob, launcher: Launcher, timeout: float) -> Outcome:
         if time.monotonic() >= ends:
             raise _TimedOut
 
-    with launcher.job_folder() as folder:
-        trial = _Trial(job, folder, _environment(job, launcher, folder))
+    with (
+        launcher.job_folder() as folder,
+        protected(job.model.location, folder, launcher.compiler_caches(job)) as environment,
+    ):
+        written = trace and folder / "tmp" / trace.name  # where the script may really write
+        trial = Trial(job, folder, environment, written)
         report = ScriptRow(trial.steps)
         row = Row(id=job.id, model=job.model.name, variant=job.variant)
         try:
@@ -92,6 +97,9 @@ def run_trial(job: RowJob, launcher: Launcher, timeout: float) -> Outcome:
         else:
             outcome = _outcome(report.fill(row, status), report, status, trial.steps)
         if outcome.row:
+            if trace and written and written.exists():
+                shutil.move(written, trace)
+                row.variant = row.variant | report.described.get("variant", {})
             row.processes[0].cold = job.cold
             row.observed["source_files"] = {Path(job.model.location).name: digest}
             return outcome
@@ -104,21 +112,6 @@ def digest_of(script: str) -> str:
     with contextlib.suppress(OSError):  # the row then fails, with Python's message
         return hashlib.sha256(Path(script).read_bytes()).hexdigest()[:16]
     return ""
-
-
-def _environment(job: RowJob, launcher: Launcher, folder: Path) -> dict[str, str]:
-    """The variables that give the script a scratch folder, and the row's own compiler caches."""
-    compilers = launcher.compiler_caches(job)
-    temporary = folder / "tmp"
-    for made in (temporary, *map(Path, compilers.values())):
-        made.mkdir(parents=True, exist_ok=True)
-    writable = [
-        temporary,
-        *map(Path, compilers.values()),
-        *cache_folders([Path.cwd(), Path(job.model.location)]),
-    ]
-    protection = Protection(str(folder.resolve()), [str(path.resolve()) for path in writable])
-    return compilers | {"TMPDIR": str(temporary), PROTECTION: json.dumps(protection)}
 
 
 def _where_it_hung(row: Row, timeout: float) -> str:
@@ -135,7 +128,7 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
     if watch.ending == "killed":
         return abrupt_end(status)
     if watch.ending == "failed" and watch.steps < wanted:
-        return _failure(watch.exception, status)
+        return failure_of(watch.exception, status)
     if row.status != "ok":
         return Outcome(status=row.status, reason=row.reason)
     if watch.steps < min(wanted, _FEWEST_STEPS):
@@ -143,8 +136,6 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
             f"the script ended after only {watch.steps} measured steps. Run it longer, or lower --warmup."
         )
         return Outcome(status="error", reason=reason)
-    if not report.received["started"]["refuses_native_writes"]:
-        row.warnings.append(_UNGUARDED)
     row.observed |= report.received.get("inspected", {})
     if boosted := report.received.get("boosted"):
         own = Row.model_validate(boosted)
@@ -159,7 +150,7 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
     return Outcome(row=row)
 
 
-def _failure(exception: str | None, status: int) -> Outcome:
+def failure_of(exception: str | None, status: int) -> Outcome:
     if exception is None:
         return Outcome(status="error", reason=f"the script exited with status {status}. Its output says why.")
     if re.match(r"(\w+\.)*(OutOfMemoryError|MemoryError)\b", exception):
@@ -168,5 +159,5 @@ def _failure(exception: str | None, status: int) -> Outcome:
         return Outcome(status="error", reason="the script asks for input, and has none while it is measured.")
     hint = ""
     if "Permission denied" in exception:
-        hint = " While a script is measured, native code and other programs cannot write outside its caches."
+        hint = f" {REFUSAL_HINT}"
     return Outcome(status="error", reason=f"the script failed: {exception}{hint}")
