@@ -14,7 +14,8 @@ from stepbench.spec.simulation_orders import SimulationOrders
 from stepbench.spec.watch_protocol import SIMULATION_ORDERS
 from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher, log_tail
-from stepbench.study.script.trial import UNGUARDED, Trial, digest_of, failure_of, protected_environment
+from stepbench.study.script.protection import protected
+from stepbench.study.script.trial import Trial, digest_of, failure_of
 
 # No real GPU is touched, even where there is one. Each process that imports torch sees these.
 _WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -42,15 +43,16 @@ def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, targ
         if time.monotonic() >= ends:
             raise _TimedOut
 
-    with launcher.job_folder() as folder:
-        environment = protected_environment(job, launcher, folder) | _WITHOUT_GPU
+    with (
+        launcher.job_folder() as folder,
+        protected(job.model.location, folder, launcher.compiler_caches(job), is_simulated=True) as variables,
+    ):
+        environment = variables | _WITHOUT_GPU
         trial = Trial(job, folder, environment | {SIMULATION_ORDERS: orders.model_dump_json()})
         try:
             outcome = _outcome(received, trial.run(received.__setitem__, check_time))
         except _TimedOut:
             outcome = _timed_out(received, settings.timeout)
-        if outcome.row and not received["started"]["refuses_native_writes"]:
-            outcome.row.warnings.append(UNGUARDED)
         outcome.log = log_tail(folder / LOG_FILE) or None
     hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
     if outcome.row is None:

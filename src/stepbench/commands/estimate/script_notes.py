@@ -21,13 +21,14 @@ def script_notes(row: Row) -> Iterator[str]:
         )
     each = f" of {observed['micro_batches']} micro-batches" if observed["micro_batches"] > 1 else ""
     evaluation = ", and its evaluation" if observed["evaluated"] else ". It was not seen to evaluate"
-    yield f"the peak covers the script's setup and {observed['simulated_updates']:,} updates{each}{evaluation}."
+    updates = f"{observed['simulated_updates']:,} updates{each}"
+    yield f"the peak covers the script's setup and {updates}{evaluation}."
     for doubt in observed.get("doubts", ()):
         yield f"it may need more: {doubt}"
     if "estimated_as" not in observed and (verdict := _SIMULATED.get(observed.get("stand_in_fits", ""))):
         yield verdict
     if row.fits in ("no", "marginal"):
-        yield 'to try other settings, pass the script its own flags, as in "train.py --batch {b}" --set b=4,8.'
+        yield 'to try other settings, pass the script its flags, as in "train.py --batch {b}" --set b=4,8.'
 
 
 def _scan_note(scan: dict[str, Any]) -> str:
@@ -48,7 +49,7 @@ def _scan_note(scan: dict[str, Any]) -> str:
 
 
 def _shapes(shapes: dict[str, list[int]]) -> str:
-    largest = list(shapes.items())[:_FIELDS_SHOWN]
+    largest = [item for item in shapes.items() if len(item[1]) > 1 or len(shapes) == 1][:_FIELDS_SHOWN]
     texts = [
         f"{'' if name.isdigit() else name} {'×'.join(map(str, shape))}".strip() for name, shape in largest
     ]

@@ -1,6 +1,6 @@
 """What runs inside the user's script under `stepbench estimate`.
 
-- `startup` turns on the simulated GPU when the script imports torch, and patches other libraries as they come.
+- `startup` turns on the simulated GPU when the script imports torch, and patches each later library.
 - `weights` and `downloads` keep pretrained weights from being read or fetched.
 - `sizes` and `scan` find a data loader's largest batches, and `feed` gives them to the script.
 - `session` follows the training, and ends the script once it has seen enough. `frameworks` and `evaluation`

@@ -5,6 +5,7 @@ real run may need beyond that is a doubt, and a row with a doubt never says that
 """
 
 import dataclasses
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -67,10 +68,13 @@ class Seen:
 def fill(orders: SimulationOrders, seen: Seen, pending: list[str], error: BaseException | None) -> Row:
     """Return the row. `pending` is what the script never got to, and `error` ended it after its training."""
     row, target = orders.row.model_copy(deep=True), orders.target
-    feeds = [feed for feed in seen.feeds.values() if feed.trains or feed.evaluates]
-    recording = replay.Recording(
-        [], [], _whole_run(seen, max((f.unsimulated_bytes for f in feeds), default=0))
-    )
+    feeds = [feed for feed in seen.feeds.values() if feed.latest]
+    if not any(feed.trains for feed in feeds):  # the batches were taken in advance, as by `list(loader)`
+        for feed in feeds:
+            feed.trains = not feed.evaluates
+    feeds = [feed for feed in feeds if feed.trains or feed.evaluates]
+    unsimulated = max((feed.unsimulated_bytes for feed in feeds), default=0)
+    recording = replay.Recording([], [], _whole_run(seen, unsimulated))
     row.memory, row.fits = replay.estimate_memory(recording, target, CONTEXT_BYTES)
     row.memory.by_kind = {**(row.memory.at_peak or {}), **seen.phases.largest}
     _describe(row, seen, feeds)
@@ -166,10 +170,12 @@ def _doubts_about_data(seen: Seen, feeds: list[Feed]) -> Iterator[str]:
             yield f"the {use} data that was not scanned may have a larger batch. Raise --scan-time."
         elif scan.order == "sampled" and scan.varies:
             yield f"the {use} data is batched by the script's own rule, and another epoch may differ."
+        if scan.is_random:
+            yield f"the same {use} examples come in different sizes, so a later draw may be larger."
         if scan.batches[0].size.is_text:
             yield f"the {use} loader gives text, which was ranked by its characters and not by its tokens."
         if feed.trains and not feed.is_covered:
-            yield "the script ended before each of the largest batches had run."
+            yield "not all of the largest batches were seen to run beside the optimizer's state."
     if not any(feed.trains for feed in feeds):
         if any(len(sizes) > 1 for sizes in seen.inputs.values()):
             yield "the batches vary in shape and come from no DataLoader, so a later one may be larger."
@@ -179,10 +185,8 @@ def _doubts_about_data(seen: Seen, feeds: list[Feed]) -> Iterator[str]:
 
 def _doubts_about_steps(seen: Seen) -> Iterator[str]:
     live = [live_bytes for live_bytes, _ in seen.settled]
-    if (
-        len(live) > 1
-        and (growth := min(b - a for a, b in zip(live, live[1:], strict=False))) > _NOTABLE_GROWTH
-    ):
+    growth = min((after - before for before, after in itertools.pairwise(live)), default=0)
+    if growth > _NOTABLE_GROWTH:
         yield f"each update keeps {size(growth)} more on the GPU. If that goes on, no GPU is large enough."
     if seen.progress.updates < 2:
         yield "the script made only one update, so no pass ran beside the optimizer's state."

@@ -1,4 +1,4 @@
-"""Keep a script from downloading a model's checkpoints from the Hugging Face Hub. Other files load as usual."""
+"""Keep a script from downloading a model's checkpoints from the Hub. Other files load as usual."""
 
 import functools
 import inspect
@@ -13,7 +13,7 @@ _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", "
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """Replace a function by `wrapper(call, arguments)`. It may change the arguments, by name, before `call()`."""
+    """Replace a function by `wrapper(call, arguments)`. It may change the arguments before `call()`."""
     function = getattr(owner, name)
 
     @functools.wraps(function)

@@ -8,7 +8,8 @@ from pathlib import Path
 
 from stepbench.base.folders import LIBRARIES, OUR_FOLDER
 
-_EVALUATING = frozenset({"eval", "evaluate", "predict", "validate", "test"})
+_OF_TRAINERS = frozenset({"evaluate", "predict", "validate", "test"})
+_EVALUATING = _OF_TRAINERS | {"eval"}
 _WITHOUT_GRADIENTS = frozenset({"no_grad", "inference_mode"})
 
 
@@ -26,14 +27,15 @@ class EvaluationSites:
             frame = frame.f_back
             self._reached.add((frame.f_code.co_filename, frame.f_lineno))
 
-    def first_unreached(self) -> str | None:
-        """Return the first such line, as `train.py:12`."""
+    def first_unreached(self, of_trainers: bool) -> str | None:
+        """Return the first such line, as `train.py:12`. With `of_trainers`, `trainer.evaluate()` counts."""
         for file in _own_files():
             if file not in self._found:
                 self._found[file] = list(_sites(file))
             for node in self._found[file]:
                 lines = range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
-                if not any((file, line) in self._reached for line in lines):
+                counts = of_trainers or getattr(getattr(node, "func", None), "attr", None) not in _OF_TRAINERS
+                if counts and not any((file, line) in self._reached for line in lines):
                     return f"{Path(file).name}:{lines[0]}"
         return None
 

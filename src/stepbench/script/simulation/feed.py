@@ -1,8 +1,8 @@
 """Give the script a loader's largest batches in place of its own, and end passes that show nothing new.
 
 Until the first update, and again at the end, the script gets the largest batch. In between it gets each other
-candidate twice in a row. So each one meets the optimizer's state, the gradients of an earlier micro-batch, and
-the outputs that the script keeps from the batch before.
+candidate twice in a row. So each one meets the optimizer's state, the gradients of an earlier micro-batch,
+and the outputs that the script keeps from the batch before.
 """
 
 import contextlib
@@ -29,6 +29,7 @@ class Progress:
     training_calls: int = 0  # calls of a model with gradients on
     inference_calls: int = 0
     ends_epochs: bool = False  # training passes end after one batch, to reach what follows them
+    has_cut_epoch: bool = False
 
 
 class Feed:
@@ -39,6 +40,7 @@ class Feed:
         self.trains = self.evaluates = False
         self.unsimulated_bytes = 0  # what evaluation would have kept of the batches that it did not get
         self._steady_batches = 0  # given since the first update
+        self.latest: Progress | None = None  # as of the latest batch
 
     @functools.cached_property
     def scan(self) -> Scan:
@@ -69,6 +71,9 @@ class Feed:
                     break
             else:
                 return
+        if latest := self.latest:  # the script may take one batch of each pass, with `next(iter(loader))`
+            is_trained_on = progress.training_calls > latest.training_calls
+            self.trains |= is_trained_on and progress.inference_calls == latest.inference_calls
         length = self._length() if self.scan.batches else 0
         training_before, inference_before = progress.training_calls, progress.inference_calls
         kept: list[int] = []  # the live bytes before each batch of an evaluation
@@ -77,6 +82,7 @@ class Feed:
             if progress.training_calls > training_before:
                 self.trains = True
                 if progress.ends_epochs:
+                    progress.has_cut_epoch = True
                     return
             elif progress.inference_calls > inference_before:
                 self.evaluates, inference_before = True, progress.inference_calls
@@ -88,7 +94,7 @@ class Feed:
                 index = (self._steady_batches + 1) // 2
             else:
                 index, in_order = in_order, in_order + 1
-            given += 1
+            given, self.latest = given + 1, dataclasses.replace(progress)
             yield self._batch(index)
         self.trains |= progress.training_calls > training_before
         self.evaluates |= (
@@ -100,10 +106,9 @@ class Feed:
         if len(kept) < len(self.scan.batches) + _SETTLING:
             return False
         recent = kept[len(self.scan.batches) + 1 :]
-        growth = (max(recent[len(recent) // 2 :]) - max(recent[: len(recent) // 2])) / (
-            len(recent) - len(recent) // 2
-        )
-        to_come = growth * min(left, self.scan.count if left == float("inf") else left)
+        half = len(recent) // 2
+        growth = (max(recent[half:]) - max(recent[:half])) / (len(recent) - half)
+        to_come = growth * (self.scan.count if left == float("inf") else left)
         if to_come <= _NOTABLE_SHARE * self.simulator.alloc_trace.peak_bytes:
             return True
         if seconds > self.seconds:

@@ -26,7 +26,7 @@ class Phases:
         self.current, self._start = SETUP, 0
         self.largest: dict[str, int | None] = {}
         self._owners: dict[int, str] = {}  # each parameter's module
-        self.early_evaluations: list[list[Event]] = []  # those before the optimizer had its state
+        self.early_evaluations: list[list[Event]] = []  # before the first update, unless one came later
         self.has_state = False
 
     def enter(self, phase: str) -> None:
@@ -43,8 +43,10 @@ class Phases:
         elif self.current == "optimizer":
             for block in new:
                 block.module = "(optimizer)" if block.kind == _UNLABELED else block.module
-        elif self.current == EVALUATION and not self.has_state:
-            self.early_evaluations.append(events[self._start :])
+        elif self.current == EVALUATION:
+            self.early_evaluations = (
+                [] if self.has_state else [*self.early_evaluations, events[self._start :]]
+            )
         events.append(self.current)
         self.current, self._start = phase, len(events)
 

@@ -24,6 +24,8 @@ ITERATE = data.DataLoader.__iter__  # before `feed` replaces it
 # These collators stack, so a batch of different shapes would crash the script on any GPU.
 _STACKING = frozenset({"default_collate", "default_data_collator", "DefaultDataCollator"})
 _ENOUGH_ALIKE = 512  # examples of one shape, after which such a loader is known to have no other
+_REPEATS = 6  # of one batch, to see whether its size is random
+_MOST_GROUPS = 64
 _SAMPLED_BATCHES = 200  # that tell what a custom sampler does
 
 
@@ -37,13 +39,14 @@ class Scan:
     of_examples: int | None = None
     count: int = 0  # of the batches scanned
     is_complete: bool = False
-    is_stacked: bool = False  # it ended early, since all examples must have one shape
+    is_stacked: bool = False  # the collator stacks, and enough examples had one shape
     varies: bool = False
+    is_random: bool = False  # the same examples come in different sizes, as from a random crop
     certain_share: float = 1.0  # of the largest batch's elements, that some batch is sure to have
 
 
 class _Measure:
-    """The scan's collator. It runs in the loader's workers, and sends back only the items that set a record."""
+    """The scan's collator. It runs in the loader's workers, and sends back only the record holders."""
 
     def __init__(self, collate: Callable[[Any], Any], is_batched: bool, per_example: int | None) -> None:
         self._collate, self._is_batched, self._per_example = collate, is_batched, per_example
@@ -73,21 +76,19 @@ def _copied(examples: list[Any]) -> list[Any]:
 
 
 def _plan(loader: Any) -> tuple[Order, int | None, Any]:
-    """Return the loader's order, its batch size if any examples can meet, and the batches of indices to scan."""
+    """Return the loader's order, its batch size if any examples can meet, and the indices to scan."""
     sampler = loader.batch_sampler
     if isinstance(loader.dataset, data.IterableDataset):
         return ("shuffled", loader.batch_size, None) if loader.batch_size else ("sampled", None, None)
     if sampler is None:  # each item is a whole batch
         keys = list(itertools.islice(loader.sampler, 1))
-        is_whole = keys and isinstance(keys[0], int)
-        return (
-            "fixed" if is_whole else "sampled",
-            None,
-            _all_indices(loader, loader.sampler) if is_whole else None,
-        )
+        if keys and isinstance(keys[0], int):
+            return "fixed", None, _all_indices(loader, loader.sampler)
+        return "sampled", None, loader.sampler
     inner = getattr(sampler, "sampler", None)
     if type(sampler) is data.BatchSampler and type(inner) is data.SequentialSampler:
-        return "fixed", None, sampler
+        batches = list(sampler)
+        return "fixed", None, random.Random(0).sample(batches, len(batches))
     first = [list(batch) for batch in itertools.islice(sampler, _SAMPLED_BATCHES)]
     if type(sampler) is not data.BatchSampler:
         if isinstance(sampler, list | tuple):
@@ -116,7 +117,7 @@ def _measuring_loader(loader: Any, indices: Any, measure: _Measure) -> data.Data
     if isinstance(loader.dataset, data.IterableDataset):
         options |= {"batch_size": loader.batch_size, "drop_last": loader.drop_last}
     elif loader.batch_sampler is None:
-        options |= {"batch_size": None, "sampler": loader.sampler if indices is None else indices}
+        options |= {"batch_size": None, "sampler": indices}
     else:
         options["batch_sampler"] = indices
     return data.DataLoader(loader.dataset, collate_fn=measure, **options)
@@ -131,10 +132,9 @@ def scan(loader: Any, seconds: float, simulator: GuessingSimulator) -> Scan:
     collate = loader.collate_fn
     collator = getattr(collate, "data_collator", collate)  # Trainer wraps it
     name = getattr(collator, "__name__", type(collator).__name__)
-    stacks = name in _STACKING and (loader.batch_size or getattr(indices, "batch_size", 0)) > 1
-    if order == "fixed" and type(indices) is data.BatchSampler:
-        indices = list(indices)
-        random.Random(0).shuffle(indices)
+    stacks = name in _STACKING and (per_example or loader.batch_size or 0) > 1
+    # Under shuffling, examples of another shape would meet these. In any other order they may come together.
+    ends_early = order == "shuffled" and indices is not None
     measure = _Measure(collate, loader.batch_sampler is not None, per_example)
     before, deadline = simulator.simulated_operators, time.monotonic() + seconds
     with contextlib.ExitStack() as stack:
@@ -146,32 +146,44 @@ def scan(loader: Any, seconds: float, simulator: GuessingSimulator) -> Scan:
             for item in items:
                 extremes.add(item)
             found.is_stacked = stacks and len(shapes) == 1 and found.examples >= _ENOUGH_ALIKE
-            if found.is_stacked or time.monotonic() > deadline:
+            if (found.is_stacked and ends_early) or time.monotonic() > deadline:
                 found.is_complete = found.examples == found.of_examples
                 break
         else:
             found.is_complete = True
-    found.varies = len(shapes) > 1
+        found.varies = len(shapes) > 1
+        if found.varies and found.is_complete and indices is not None:
+            repeated = list(itertools.islice(indices, 1)) * _REPEATS
+            again = ITERATE(_measuring_loader(loader, repeated, measure))
+            found.is_random = len({frozenset(seen) for _, seen, _ in again}) > 1
     if per_example and found.count:
+        sizes = {size_of(collate(_copied(_contents(extremes.largest)))).elements for _ in range(_REPEATS)}
+        found.is_random |= len(sizes) > 1
         extremes, found.certain_share = _worst_batches(extremes, per_example, loader)
     found.batches = extremes.best
     return found
+
+
+def _contents(items: list[Item]) -> list[Any]:
+    return [item.content for item in items]
 
 
 def _worst_batches(examples: Extremes, size: int, loader: Any) -> tuple[Extremes, float]:
     """Collate the largest examples. Also returns the share of that batch that the longest alone causes."""
 
     def batch_of(chosen: list[Item]) -> Item:
-        batch = loader.collate_fn(_copied([item.content for item in chosen]))
+        batch = loader.collate_fn(_copied(_contents(chosen)))
         return Item(size_of(batch), batch)
 
     def choices() -> Iterator[list[Item]]:
         largest = examples.largest
         yield largest
-        for first in ([*examples.best], *([item] for item in examples.best)):
+        # As many record holders as there is room for, such as the longest source and the longest target.
+        groups = itertools.combinations(examples.best, min(len(examples.best), len(largest)))
+        for first in (*itertools.islice(groups, _MOST_GROUPS), *([item] for item in examples.best)):
             rest = [item for item in largest if not any(item is other for other in first)]
             yield [*first, *rest][: len(largest)]
-        if len(largest) > 1:
+        if len(largest) > 1 and len({item.size.elements for item in largest}) == 1:  # it has no padding
             yield [*largest[:-1], examples.next_shorter]
         if getattr(getattr(loader.batch_sampler, "sampler", None), "replacement", False):
             yield largest[:1] * size

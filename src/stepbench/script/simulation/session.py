@@ -40,6 +40,7 @@ from stepbench.spec.watch_protocol import Topic
 _SETTLED_UPDATES = 2
 _BATCHES_WITHOUT_LOADER = 8  # that must show one shape
 _UNCUT_SHARE = 0.25  # of the time to look for evaluation, in which epochs are not cut short
+_CALLS_AFTER_CUT = 4  # that a slow model is given to get to the end of an epoch
 _MOST_PASSES_PER_UPDATE = 4096
 
 
@@ -57,6 +58,7 @@ class Session(answer.Seen):
         super().__init__(gpu, gpu.simulator, Phases(gpu.simulator), Progress())
         self._orders, self._send, self.contexts, self._pid = orders, send, contexts, os.getpid()
         self.awaits_validation = False  # a framework has one to run
+        self._saw_eval_mode = False  # a pass without gradients may also be a part of each training step
         self._sites = EvaluationSites()
         self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
         self._created: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
@@ -100,7 +102,7 @@ class Session(answer.Seen):
         elif is_trained and (not module.training or self.phases.current != "forward"):
             progress.inference_calls += 1
             self.phases.enter(EVALUATION)
-            self.evaluated = True
+            self.evaluated, self._saw_eval_mode = True, self._saw_eval_mode or not module.training
         else:  # a frozen model, such as a teacher
             progress.inference_calls += 1
         self._stop_if_out_of_time()
@@ -128,7 +130,9 @@ class Session(answer.Seen):
             return call(outputs, *args, **kwargs)
         if any(version(weight) != before for weight, before in self._by_hand):
             self._end_update()
-        trained = leaves(outputs)
+        reached = leaves(outputs)
+        trained = [leaf for leaf in reached if isinstance(leaf, nn.Parameter)] or reached
+        del reached
         if trained and not any(self.simulator.on_gpu(weight) for weight in trained):
             self._fail(f"the script trains on the CPU, although it was offered {self._orders.target.name}.")
         self._passes, self._passes_in_update = self._passes + 1, self._passes_in_update + 1
@@ -149,7 +153,7 @@ class Session(answer.Seen):
         self.progress.has_model = True
 
     def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._passes:
+        if not (self._passes or self.progress.training_calls):
             return  # a step before any gradient, as to silence a scheduler's warning
         self._steps[id(optimizer)] += 1
         self.optimizers[id(optimizer)] = optimizer
@@ -162,12 +166,13 @@ class Session(answer.Seen):
         self._send("updates", self.progress.updates)
         self.accumulation, self._passes_in_update = max(self.accumulation, self._passes_in_update), 0
         self.phases.has_state = True
-        training = [feed for feed in self.feeds.values() if feed.trains]
-        if self.progress.updates > 1 and all(feed.is_covered for feed in training):
+        updates = self.progress.updates
+        fetched = [feed for feed in self.feeds.values() if feed.latest and feed.latest.updates == updates - 1]
+        training = [feed for feed in fetched if feed.trains]
+        if updates > 1 and all(feed.is_covered for feed in training):
             self.settled.append((self.simulator.alloc_trace.live_bytes, self.latest_inputs))
-        is_enough = len(self.settled) >= _SETTLED_UPDATES and (
-            training or self._passes >= _BATCHES_WITHOUT_LOADER
-        )
+        has_batches = training or max(self._passes, updates) >= _BATCHES_WITHOUT_LOADER
+        is_enough = len(self.settled) >= _SETTLED_UPDATES and has_batches
         if is_enough and self._training_seen_at is None:
             self._training_seen_at = time.monotonic()
         if self._training_seen_at is not None and not (self.awaits_validation or self._pending()):
@@ -183,32 +188,33 @@ class Session(answer.Seen):
         if self._training_seen_at is None or self.awaits_validation or self.phases.current == EVALUATION:
             return
         share = (time.monotonic() - self._training_seen_at) / self._orders.scan_s
-        if (
-            share > 1
-            and self.progress.ends_epochs
-            and self.progress.training_calls > self._calls_when_cut + 2
-        ):
+        has_tried_cut = self.progress.training_calls > self._calls_when_cut + _CALLS_AFTER_CUT
+        if share > 1 and self.progress.ends_epochs and has_tried_cut:
             self._stop()
         if share > _UNCUT_SHARE and not self.progress.ends_epochs:
             self.progress.ends_epochs, self._calls_when_cut = True, self.progress.training_calls
 
-    def _pending(self) -> list[str]:
-        """Describe what the script has prepared and not yet done."""
+    def _pending(self, has_ended: bool = False) -> list[str]:
+        """Describe what the script has prepared and not yet done.
+
+        If it `has_ended` with no epoch cut short, what it has left undone is no part of the real run either.
+        """
+        if has_ended and not self.progress.ends_epochs:
+            return []
+        was_cut = not has_ended or self.progress.has_cut_epoch  # and not just stopped by its trainer
         pending = []
         used = [feed.loader for feed in self.feeds.values()]
         evaluated = max((_rows(feed.loader) for feed in self.feeds.values() if feed.evaluates), default=0)
-        for loader in self._loaders:
+        for loader in self._loaders if was_cut else ():
             if _rows(loader) > evaluated and not any(loader.dataset is other.dataset for other in used):
                 pending.append(f"a DataLoader with batches of {_rows(loader):,} was never used")
-        if self.awaits_validation or not self.evaluated:
-            if line := self._sites.first_unreached():
-                pending = [f"{line} looks like evaluation, and was not reached"]
-            elif self.awaits_validation:
-                pending = ["the script ended before it evaluated"]
-        stepped = {id(weight) for optimizer in self.optimizers.values() for weight in params_of(optimizer)}
+        if not self._saw_eval_mode and (line := self._sites.first_unreached(of_trainers=was_cut)):
+            pending = [f"{line} looks like evaluation, and was not reached"]
+        steady = [optimizer for key, optimizer in self.optimizers.items() if self._steps[key] > 1]
+        stepped = {id(weight) for optimizer in steady for weight in params_of(optimizer)}
         for optimizer in self._created:
             if not stepped.issuperset(map(id, params_of(optimizer))):
-                pending.append(f"the optimizer {type(optimizer).__name__} never took a step")
+                pending.append(f"the optimizer {type(optimizer).__name__} did not get to its second step")
         return list(dict.fromkeys(pending))
 
     def _loader_created(self, call: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
@@ -225,11 +231,12 @@ class Session(answer.Seen):
             self.feeds[key] = Feed(loader, self._orders.scan_s, self.simulator, self.progress)
         return Batches(self.feeds[key])
 
-    def report(self, error: BaseException | None = None) -> None:
+    def report(self, error: BaseException | None = None, has_ended: bool = True) -> None:
         """Send the row, or the reason why there is none. The parent explains an ordinary failure."""
         refusal = error if isinstance(error, UnsupportedError) else error and needs_real_gpu(error)
         if self.has_seen_training or (self.progress.updates and error is None):
-            outcome = Outcome(row=answer.fill(self._orders, self, self._pending(), refusal or error))
+            pending = self._pending(has_ended and error is None)
+            outcome = Outcome(row=answer.fill(self._orders, self, pending, refusal or error))
         elif refusal:
             outcome = Outcome(status="unsupported", reason=str(refusal))
         elif error is None:
@@ -246,7 +253,7 @@ class Session(answer.Seen):
         self._exit()
 
     def _stop(self) -> NoReturn:
-        self.report()
+        self.report(has_ended=False)
         self._exit()
 
     def _exit(self) -> NoReturn:

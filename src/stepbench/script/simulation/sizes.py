@@ -21,7 +21,7 @@ class Size(NamedTuple):
     shapes: tuple[tuple[str, _Shape], ...]
     elements: int
     filled: int  # the positive entries of integer tensors: real tokens, and labels that are not ignored
-    is_padded: bool  # a mask has zeros
+    masks: tuple[str, ...]  # the fields that have both zeros and ones, and nothing else
     is_text: bool  # it has strings and no matrix, so the loop still has to tokenize it
 
     @property
@@ -39,8 +39,8 @@ class Size(NamedTuple):
         """Yield each measure's name, and a key that orders batches by it."""
         yield "elements", self.rank
         yield "filled", (self.filled, self.elements)
-        if self.is_padded:
-            yield "padded", self.rank
+        for name in self.masks:
+            yield (name, "padded"), self.rank
         for name, shape in self.shapes:
             for dim, extent in enumerate(shape):
                 yield (name, dim), (extent, *self.rank)
@@ -69,24 +69,20 @@ def _fields(value: Any, name: str = "") -> Iterator[tuple[str, Any]]:
 
 def size_of(batch: Any, reads_values: bool = True) -> Size:
     """Measure a batch. Without `reads_values`, only its shapes count."""
-    shapes, filled, is_padded, has_text, has_matrix = [], 0, False, False, False
-    for name, field in _fields(batch):
-        if isinstance(field, str):
-            shapes.append((name, (len(field),)))
-            has_text = True
-            continue
-        shapes.append((name, tuple(field.shape)))
-        has_matrix |= field.ndim > 1
-        is_matrix = reads_values and isinstance(field, torch.Tensor) and field.ndim == 2
-        if is_matrix and not field.is_floating_point():
-            positive = int((field > 0).sum())
+    fields = list(_fields(batch))
+    arrays = [(name, field) for name, field in fields if not isinstance(field, str)]
+    shapes = [(name, tuple(field.shape)) for name, field in arrays]
+    is_text = len(arrays) < len(fields) and all(field.ndim < 2 for _, field in arrays)
+    if is_text:  # otherwise the strings are file names and the like, which never reach the GPU
+        shapes += [(name, (len(field),)) for name, field in fields if isinstance(field, str)]
+    filled, masks = 0, []
+    for name, field in arrays if reads_values else ():
+        if isinstance(field, torch.Tensor) and field.ndim == 2 and not field.is_floating_point():
+            positive = int((field.long() > 0).sum())
             filled += positive
-            is_padded |= "mask" in name and positive < field.numel()
-    is_text = has_text and not has_matrix
-    if not is_text:  # file names and the like never reach the GPU
-        texts = {name for name, field in _fields(batch) if isinstance(field, str)} if has_text else ()
-        shapes = [item for item in shapes if item[0] not in texts]
-    return Size(tuple(shapes), sum(math.prod(shape) for _, shape in shapes), filled, is_padded, is_text)
+            if 0 < positive < field.numel() and int(field.long().sum()) == positive:
+                masks.append(name)
+    return Size(tuple(shapes), sum(math.prod(shape) for _, shape in shapes), filled, tuple(masks), is_text)
 
 
 class Item(NamedTuple):

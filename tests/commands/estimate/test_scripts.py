@@ -1,0 +1,142 @@
+"""Estimates of whole training scripts, each of which runs in a process of its own."""
+
+import textwrap
+from pathlib import Path
+
+import pytest
+from helpers import ROOT, make_request, rendered
+
+from stepbench.base.errors import UsageError
+
+TRAIN = Path(__file__).with_name("train.py")
+WHOLE_RUNS = ROOT / "benchmarks" / "scripts" / "whole_runs.py"
+VOCABULARY, LONGEST = 4096, 512
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def estimate_code(estimate, tmp_path, monkeypatch):
+    """Estimate a script with the given source, and return its row."""
+    monkeypatch.chdir(tmp_path)
+
+    def run(source, **options):
+        (tmp_path / "train.py").write_text(textwrap.dedent(source))
+        return estimate("train.py", gpu="rtx-4090", **options).rows[0]
+
+    return run
+
+
+@slow
+def test_the_peak_is_that_of_the_built_step_on_the_rare_longest_batch(estimate, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("weights.pt").write_text("the user's own")
+    results = estimate(f"{TRAIN} {{b}} workers+late", set={"b": 4}, gpu="rtx-4090", scan_time=4)
+    (row,) = results.rows
+    options = {"precision": "fp32", "optimizer": "adamw", "optimizer_impl": "fused", "gpu": "rtx-4090"}
+    (built,) = estimate(f"{TRAIN}:build", batch=4, **options).rows
+    assert row.memory.peak_bytes == pytest.approx(built.memory.peak_bytes, rel=0.001)
+    for kind in ("parameters", "gradients", "optimizer_state"):
+        assert row.memory.by_kind[kind] == pytest.approx(built.memory.by_kind[kind], rel=0.001)
+    assert [(scan["examples"], scan["largest"]) for scan in row.observed["scans"]] == [
+        (2001, {"": [4, LONGEST]})
+    ]
+    assert Path("weights.pt").read_text() == "the user's own"
+    # Its evaluation comes at a step that is out of reach, so the row must not say that it fits.
+    assert (row.fits, row.observed["stand_in_fits"], row.observed["evaluated"]) == (None, "yes", False)
+    text = " ".join(rendered(results).split())
+    assert "scanned all 2,001 examples" in text and "looks like evaluation, and was not reached" in text
+
+
+@slow
+def test_evaluation_at_the_end_of_an_epoch_counts_with_the_results_that_it_keeps(estimate):
+    (row,) = estimate(f"{TRAIN} 4 evaluates+keeps", gpu="rtx-4090", gpu_memory="2GB", scan_time=4).rows
+    logits, kept = 32 * LONGEST * VOCABULARY * 4, 2001 * 64 * VOCABULARY * 4
+    assert row.memory.peak_phase == "evaluation" and row.fits in ("no", "marginal")
+    assert kept < row.memory.peak_bytes < 2 * kept + 2 * logits
+
+
+@slow
+@pytest.mark.parametrize("run", ["trainer", "trl", "lightning"])
+def test_a_framework_trains_on_the_simulated_gpu_and_evaluates_early(estimate, run):
+    (row,) = estimate(f"{WHOLE_RUNS} {run} --tiny", gpu="rtx-4090").rows
+    assert (row.status, row.fits) == ("ok", "yes"), (row.reason, row.observed.get("doubts"), row.log)
+    assert {scan["use"] for scan in row.observed["scans"]} == {"training", "evaluation"}
+    assert row.memory.by_phase["evaluation"] > row.memory.bytes_of("parameters", "optimizer_state")
+    assert row.observed["simulated_updates"] < 8  # an epoch has at least as many
+    assert row.memory.by_kind["optimizer_state"] == pytest.approx(8 * row.trainable_parameters, rel=0.01)
+
+
+@slow
+def test_pretrained_models_come_without_their_weights(estimate_code, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    row = estimate_code(
+        """
+        import safetensors.torch, timm, torch, torchvision, transformers
+
+        sizes = {"hidden_size": 2048, "num_hidden_layers": 2, "num_attention_heads": 16, "vocab_size": 50000}
+        config = transformers.LlamaConfig(**sizes, tie_word_embeddings=True, dtype="bfloat16")
+        config.save_pretrained("only-a-config")
+        model = transformers.AutoModelForCausalLM.from_pretrained("only-a-config", device_map="auto").train()
+        assert model.lm_head.weight is model.model.embed_tokens.weight
+        assert (model.device.type, model.dtype) == ("cuda", torch.bfloat16)
+        assert abs(torch.cuda.memory_allocated() - 2 * model.num_parameters()) < 10**4
+
+        timm.create_model("resnet10t", pretrained=True)
+        small = torchvision.models.squeezenet1_1(weights="DEFAULT").cuda()
+        torch.save({"model": small.state_dict(), "data": torch.arange(5)}, "checkpoint.pt")
+        saved = torch.load("checkpoint.pt", map_location="cuda")
+        small.load_state_dict(saved["model"])
+        assert saved["data"].is_cuda and saved["data"].tolist() == [0, 1, 2, 3, 4]
+        safetensors.torch.save_file({"data": torch.arange(5)}, "data.safetensors")
+        loaded = safetensors.torch.load_file("data.safetensors", device="cuda")["data"]
+        assert loaded.is_cuda and loaded.sum() == 10
+
+        optimizer = torch.optim.SGD(model.parameters())
+        while True:
+            ids = torch.randint(50000, (1, 16), device="cuda")
+            model(ids, labels=ids).loss.backward()
+            optimizer.step()
+        """
+    )
+    assert (row.status, row.fits) == ("ok", "yes"), (row.reason, row.log)
+    assert row.memory.by_kind["gradients"] == 2 * row.parameters
+
+
+LOOP = """
+    import itertools, torch
+
+    model = torch.nn.Linear(1000, 1000).to("{device}")
+    optimizer = torch.optim.Adam(model.parameters())
+    for step in itertools.count():
+        model(torch.ones({rows}, 1000, device="{device}")).sum().backward()
+        optimizer.step()
+"""
+
+
+@slow
+def test_batches_that_vary_and_cannot_be_scanned_get_no_yes(estimate_code):
+    row = estimate_code(LOOP.format(device="cuda", rows="1 + step"))
+    assert row.fits is None and "come from no DataLoader" in row.observed["doubts"][0]
+
+
+@pytest.mark.parametrize(
+    ("source", "options", "status", "cause"),
+    [
+        ("raise KeyError('no such column')", {}, "error", "no such column"),
+        ("input('epochs? ')", {}, "error", "asks for input"),
+        ("print('done')", {}, "error", "never stepped an optimizer"),
+        ("import time; time.sleep(600)", {"timeout": 1}, "timeout", "before its first update"),
+        pytest.param(LOOP.format(device="cpu", rows=1), {}, "error", "trains on the CPU", marks=slow),
+    ],
+)
+def test_a_script_without_an_estimate_gives_a_row_with_the_cause(
+    estimate_code, source, options, status, cause
+):
+    row = estimate_code(source, **options)
+    assert (row.status, row.fits) == (status, None) and cause in row.reason
+
+
+@pytest.mark.parametrize("option", [{"max_batch": True}, {"min_gpus": True}, {"batch": 8}])
+def test_an_option_that_the_script_decides_is_refused_with_the_key_form(option):
+    with pytest.raises(UsageError, match=r"--batch \{b\w*\}\" --set"):
+        make_request([str(TRAIN)], {"gpu": "l4", **option}, "estimate")
