@@ -8,6 +8,10 @@ from stepbench.results.tune import Contribution
 
 STEP_MS = Column[Row]("step ms", lambda row: with_margin(row.step_ms) if row.step_ms else "")
 PEAK = Column[Row]("peak", lambda row: size(row.memory.peak_bytes))
+# On a CPU, a script's tensors are not counted.
+SCRIPT_RAM = Column[Row](
+    "RAM", lambda row: size(row.memory.process_bytes) if row.watch and not row.memory.peak_bytes else ""
+)
 SPEEDUP = Column[Row]("speedup (95%)", lambda row: with_interval(row.versus_baseline))
 CHECK = Column[Row]("check", lambda row: "" if row.check.verdict == "skipped" else row.check.verdict, "left")
 

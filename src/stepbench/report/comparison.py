@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 
 from stepbench.base.numbers import format_number
-from stepbench.report.columns import CHECK, PEAK, SPEEDUP, STEP_MS, number_column, saved_cell
+from stepbench.report.columns import CHECK, PEAK, SCRIPT_RAM, SPEEDUP, STEP_MS, number_column, saved_cell
 from stepbench.report.conclusion import conclusion
 from stepbench.report.document import Block, Column, Document, Notes, Table
 from stepbench.report.labels import Labels, baselines, count, groups, machine, ratio, verdict, with_interval
@@ -22,6 +22,7 @@ def comparison_document(results: Results, details: Sequence[Column[Row]] = ()) -
         Column("variant", labels.variant, "left"),
         STEP_MS,
         PEAK,
+        SCRIPT_RAM,
         SPEEDUP,
         Column("verdict", lambda row: verdict(row, compared_with), "left"),
     ]
@@ -74,9 +75,11 @@ def _details(rows: Sequence[Row]) -> list[Column[Row]]:
     """Return the default columns of the second table."""
     unit = "tokens" if all(row.tokens_per_s for row in rows) else "samples"
     return [
+        Column("data ms", _phase("data"), "left", numeric=True),
         Column("forward ms", _phase("forward"), "left", numeric=True),
         Column("backward ms", _phase("backward"), "left", numeric=True),
         Column("optim ms", _phase("optimizer"), "left", numeric=True),
+        Column("other ms", _phase("other"), "left", numeric=True),
         Column(f"{unit}/s", lambda row: count(rate) if (rate := getattr(row, f"{unit}_per_s")) else ""),
         Column("padding", lambda row: f"{row.observed['padding']:.0%}" if "padding" in row.observed else ""),
         Column("MFU", lambda row: f"{row.mfu:.0%}" if row.mfu else ""),

@@ -1,14 +1,16 @@
 """Short names for rows, and compact formatting of numbers."""
 
 import re
+import shlex
 import sys
 from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import TypeVar
 
 from stepbench.axes import AXES, group_key
 from stepbench.axes.phases import OPTIMIZER_ALONE
+from stepbench.base import script_command
 from stepbench.base.numbers import format_number
-from stepbench.base.redaction import without_secrets
+from stepbench.base.redaction import masked, without_secrets
 from stepbench.base.script_command import is_script
 from stepbench.results.results import Results
 from stepbench.results.row import Row, Speedup, Timing, Variant
@@ -95,6 +97,15 @@ def _texts_as_run(row: Row) -> dict[tuple[str, str], str]:
 def _term(axis: str, key: str, text: str) -> str:
     """Format one axis value for a label: `key=value`, or only the value if it explains itself."""
     return text if AXES[axis].self_explaining else f"{key.replace('_', '-') if key == axis else key}={text}"
+
+
+def command_of(row: Row) -> str:
+    """Return the shell command that runs a script's row for real."""
+    path, words = script_command.split(row.model)
+    values = masked(row.variant["set"])
+    words = script_command.filled(words, values) if words else values.get("arguments", [])
+    launcher = ["stepbench", "boost"] if row.variant["compile"] == "step" else ["python"]
+    return shlex.join([*launcher, f"./{path}" if path.startswith("-") else path, *words])
 
 
 def differences(variant: Variant, other: Variant) -> str:

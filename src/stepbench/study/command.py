@@ -45,6 +45,7 @@ class Command:
     simulated: bool = False  # the rows are estimates for the GPU that --gpu or --gpu-memory describes
     runs_model: bool = True  # False if only the shapes of the model's parameters are used
     takes_scripts: bool = False  # a MODEL may be the user's training script
+    script_axes: Sequence[str] = ("compile", "set")  # the axes that a script does not decide for itself
     traces_scripts: bool = False  # whether its --trace works for a script
     auto_batch: bool = False  # --batch accepts "auto"
 

@@ -22,9 +22,9 @@ from stepbench.results.row import PHASES, Comparison, Process, Row, Scaling
 from stepbench.results.stats import MIN_ROUNDS, SAME_WITHIN, Rule, log_time, rounds_to_settle
 from stepbench.results.summary import goes_by_the_mean, startup_s
 
-_UNKNOWN_WORK = (
-    "the samples in a step could not be counted for both rows, so their step times say nothing of throughput. "
-    "They are counted from a DataLoader's batches, or from a model's token ids or images."
+UNKNOWN_WORK = (
+    "the samples in a step could not be counted, so the step times say nothing of throughput. "
+    "They are counted from a DataLoader's batches, or from the model's inputs."
 )
 
 
@@ -39,8 +39,8 @@ def log_ratios(baseline: Row, row: Row, phase: str = "step", before: float = mat
             work = (
                 _work_of_scripts(baseline, row, other, process) if row.watch else _work_ratio(baseline, row)
             )
-            if work:
-                found.append(log_time(reference, by_mean) - log_time(samples, by_mean) + math.log(work))
+            # Unknown work counts as equal, so that the rounds end. `_comparison` then gives no speedup.
+            found.append(log_time(reference, by_mean) - log_time(samples, by_mean) + math.log(work or 1))
     return found
 
 
@@ -78,8 +78,9 @@ def compare(group: Sequence[Row], rule: Rule) -> None:
 
 
 def _comparison(baseline: Row, row: Row, rule: Rule) -> Comparison:
-    ratios = log_ratios(baseline, row)
-    by_phase = {phase: log_ratios(baseline, row, phase) for phase in PHASES}
+    is_known = not row.watch or _work_of_scripts(baseline, row, baseline.processes[0], row.processes[0])
+    ratios = log_ratios(baseline, row) if is_known else []
+    by_phase = {phase: log_ratios(baseline, row, phase) for phase in PHASES if is_known}
     comparison = Comparison(
         **rule.speedup(ratios).model_dump(),
         baseline=baseline.id,
@@ -88,8 +89,8 @@ def _comparison(baseline: Row, row: Row, rule: Rule) -> Comparison:
     )
     if row.memory.peak_bytes and baseline.memory.peak_bytes:
         comparison.memory_saved = 1 - row.memory.peak_bytes / baseline.memory.peak_bytes
-    if row.watch and not _work_of_scripts(baseline, row, baseline.processes[0], row.processes[0]):
-        comparison.advice = _UNKNOWN_WORK
+    if not is_known:
+        comparison.advice = UNKNOWN_WORK
     elif comparison.verdict == "unclear":
         comparison.advice = _advice(ratios, rule)
     return comparison

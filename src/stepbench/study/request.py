@@ -126,7 +126,7 @@ def _require_fit_for_scripts(request: Request) -> None:
         raise UsageError(f"{name} is a script and {other.name} is not. Measure them in separate commands.")
     refused = [key for key in _NOT_FOR_SCRIPTS if key != "trace" or not request.command.traces_scripts]
     changed = [key for key in refused if getattr(request.settings, key) != getattr(Settings, key)]
-    for key in [*(axis for axis in request.axes if axis not in ("compile", "set")), *changed]:
+    for key in [*(axis for axis in request.axes if axis not in request.command.script_axes), *changed]:
         example = f'"{name} {flag(key)} {{{key}}}" --set {key}=A,B'
         raise UsageError(f"{flag(key)} is for the script to decide. Pass it its own flag, as in {example}.")
     if set(request.values("compile")) - {"off", "step"}:
@@ -137,9 +137,8 @@ def _require_fit_for_scripts(request: Request) -> None:
     for spec in scripts:
         for key in script_command.keys_in(spec.arguments):
             if key not in request.values("set")[0]:
-                raise UsageError(
-                    f"{{{key}}} has no value. Add --set {key}=A,B, or write {{{{{key}}}}} for the text itself."
-                )
+                remedy = f"Add --set {key}=A,B, or write {{{{{key}}}}} for the text itself."
+                raise UsageError(f"{{{key}}} has no value. {remedy}")
 
 
 def _forbid_overwriting_models(request: Request) -> None:

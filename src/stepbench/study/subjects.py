@@ -75,7 +75,7 @@ class TrainingScript:
     def describe(self, spec: ModelSpec, request: Request, launcher: Launcher, timeout: float) -> Outcome:
         keys = script_command.keys_in(spec.arguments)
         own = ModelFacts(defaults={}, set_keys=keys, digest=digest_of(spec.location))
-        return Outcome(described=Described(spec=spec, facts=[own], imported=[]))
+        return Outcome(described=Described(spec=spec, facts=[own] * len(request.values("set")), imported=[]))
 
     def variants(self, spec: ModelSpec, own: list[ModelFacts], request: Request, facts: Facts) -> Variants:
         for mode, values in itertools.product(request.values("compile"), request.values("set")):

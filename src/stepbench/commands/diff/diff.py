@@ -4,6 +4,7 @@ A metric is "gated" if it could be compared with its limit, and so could have fa
 """
 
 import dataclasses
+import math
 from dataclasses import dataclass
 
 from stepbench.base.errors import UsageError
@@ -93,11 +94,13 @@ def _evidence(finding: Finding, result: Diff) -> times.Evidence | None:
     """
     pair = finding.pair
     assert pair.old and pair.new
-    if not (pair.same_config and (pair.old.step_ms or pair.new.step_ms)):
+    if not (pair.is_gated and (pair.old.step_ms or pair.new.step_ms)):
         return None
     found = None
     if not (pair.old.step_ms and pair.new.step_ms):
         why = "it was not measured in both runs"
+    elif not (work := pair.work_ratio):
+        why = "the script's arguments differ, and its samples were not counted in both runs"
     elif not result.host_differences:
         found = times.evidence([pair.old], [pair.new], _drift(result, (pair.old, pair.new)))
         assert found
@@ -106,8 +109,9 @@ def _evidence(finding: Finding, result: Diff) -> times.Evidence | None:
         same_python = before.get("python") == after.get("python")
         slowdown = times.host_slowdown(pair.old, pair.new) if same_python else 0.0
         causes = (times.contention_slowdown(*free), slowdown, times.gpu_slowdown(pair.old, pair.new))
-        return dataclasses.replace(found, host_effect=max(causes, key=abs))
-    elif pair.baselines:
+        change = found.change - math.log(work)
+        return dataclasses.replace(found, change=change, host_effect=max(causes, key=abs))
+    elif pair.baselines and work == 1:
         drift = _drift(result, (pair.old, pair.new), pair.baselines)
         found = times.evidence([pair.old, pair.baselines[0]], [pair.new, pair.baselines[1]], drift)
         why = "it shares no round with its baseline"

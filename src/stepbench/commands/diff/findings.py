@@ -67,7 +67,7 @@ def judge_memory(finding: Finding, limit: float, same_capacity: bool) -> None:
     if same_capacity:
         finding.regressions.update(_worse_fit(old, new, limit))
         finding.gated |= bool(old.fits and new.fits)
-    if not finding.pair.same_config:
+    if not finding.pair.is_gated:
         finding.not_gated.append("the winner is not gated: the search has found another config.")
         return
     before, after, drift = old.memory.peak_bytes, new.memory.peak_bytes, 0.0

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 
+from stepbench.base.script_command import is_script, split
 from stepbench.results.results import Results
 from stepbench.results.row import Row
 
@@ -30,6 +31,23 @@ class Pair:
         """Whether both sides have the same config. If a search chose another, their metrics are not gated."""
         return bool(self.old and self.new and self.old.id == self.new.id)
 
+    @property
+    def is_gated(self) -> bool:
+        """Whether time and memory are held to the limits. A script is, whatever its arguments."""
+        return self.same_config or (is_script(self.row.model) and not self.winner)
+
+    @property
+    def work_ratio(self) -> float | None:
+        """A script's tokens or samples per step in NEW, over those in OLD. None if that is not known."""
+        old, new = self.old, self.new
+        assert old and new
+        if self.same_config and not (old.watch and old.samples_per_step and new.samples_per_step):
+            return 1.0
+        if self.same_config and old.samples_per_step == new.samples_per_step:
+            return 1.0  # the tokens differ only by the luck of shuffling
+        counts = ((old.tokens_per_step, new.tokens_per_step), (old.samples_per_step, new.samples_per_step))
+        return next((after / before for before, after in counts if before and after), None)
+
 
 def pair_rows(old: Results, new: Results) -> list[Pair]:
     """Pair the rows by id, in the old file's order. Rows that are only in the new file come last."""
@@ -48,10 +66,12 @@ def pair_rows(old: Results, new: Results) -> list[Pair]:
 
 
 def _search_key(row: Row, results: Results) -> str:
-    """Return a key for the row that ignores the batch or GPU count that a search found.
+    """Return a key for the row that ignores what a search found, or a lone script's arguments.
 
     That value is part of the row's id, so a better answer would otherwise count as a missing row.
     """
+    if is_script(row.model) and len(results.rows) == 1:  # two settings of one script
+        return split(row.model)[0]
     for search, found in _FOUND_BY.items():
         if results.settings.get(search) and getattr(row, search) in (0, row.variant.get(found[0])):
             # An axis that does not apply is None, and a file from before that axis lacks it.

@@ -11,7 +11,7 @@ from stepbench.base.numbers import format_number, size
 from stepbench.commands.diff import environment, times
 from stepbench.commands.diff.diff import Diff
 from stepbench.commands.diff.findings import RSS_DRIFT, Finding, exceeds, succeeded
-from stepbench.report.labels import Labels
+from stepbench.report.labels import Labels, command_of
 from stepbench.results.results import Results
 from stepbench.results.row import Row
 
@@ -94,6 +94,11 @@ def remarks(finding: Finding) -> Iterator[str]:
     yield from finding.regressions.values()
     yield from finding.not_gated
     if old and new and finding.comparable:
+        if not finding.pair.same_config and finding.pair.is_gated:
+            yield f"OLD ran {command_of(old)}, and NEW ran {command_of(new)}."
+        if finding.time and (work := finding.pair.work_ratio) != 1:
+            unit = "token" if old.tokens_per_step and new.tokens_per_step else "sample"
+            yield f"the change is in the time for one {unit}, since NEW's steps have {work:.3g}× as many."
         if altered := environment.row_changes(old, new):
             yield "; ".join(f"{key} {value(before)} → {value(after)}" for key, before, after in altered) + "."
         if "slower" in finding.regressions:

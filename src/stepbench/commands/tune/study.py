@@ -51,6 +51,9 @@ class TuneStudy(GridStudy):
             raise UsageError(model.failure.reason)
         self._spec = model.spec
         self._goal = Goal.of(self._request, facts)
+        needs_peak = self._goal.peak_cap or not self._goal.wants_speed
+        if self._request.has_scripts and needs_peak and not facts.gpu:
+            raise UsageError("a script's tensors are counted only on a GPU. --gpu-memory caps its RAM.")
         self._space = Space(self._request, facts, model, self._goal.fx_budget)
         if self._space.size > _MAX_CONFIGS:
             raise UsageError(f"there are {self._space.size:,} configs, and the limit is {_MAX_CONFIGS:,}.")
@@ -73,7 +76,8 @@ class TuneStudy(GridStudy):
         earlier = self._out.resumable(self.results, planned) if self._out else None
         if self._settings.dry_run:
             return
-        preload_for_rows(self._request, launcher, any(is_compiled(entry.variant) for entry in planned))
+        if not self._request.has_scripts:
+            preload_for_rows(self._request, launcher, any(is_compiled(entry.variant) for entry in planned))
         executor = Executor(
             launcher, self._settings, facts, self._goal, self._announce, self._listener.finished
         )
@@ -196,6 +200,10 @@ def require_one_workload(request: Request) -> None:
     settings = request.settings
     if several or len(request.models) > 1:
         raise UsageError(f"tune takes one {f'value for {several[0]}' if several else 'model'}.")
+    if request.has_scripts and (settings.global_batch or request.auto_batch):
+        raise UsageError('a script sets its own batch. Search it with "train.py --batch {b}" --set b=8,16.')
+    if request.has_scripts and settings.emit:
+        raise UsageError("--emit writes a loop for a model. For a script, tune prints the winning command.")
     if settings.global_batch and "accumulate" in request.axes:
         raise UsageError("--global-batch sets the accumulation, so leave out --accumulate.")
     if settings.train_steps and settings.objective == "memory":

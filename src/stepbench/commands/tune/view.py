@@ -5,14 +5,23 @@ from collections.abc import Callable, Iterator, Sequence
 
 from stepbench.axes import AXES, attention
 from stepbench.base.numbers import format_number, size
-from stepbench.report.columns import PEAK, SPEEDUP, STEP_MS, number_column, saved_cell
+from stepbench.report.columns import PEAK, SCRIPT_RAM, SPEEDUP, STEP_MS, number_column, saved_cell
 from stepbench.report.comparison import comparison_document
 from stepbench.report.conclusion import memory_clause
 from stepbench.report.document import Block, Code, Column, Document, Notes, Paragraph, Table
 from stepbench.report.figures.bar_figures import phase_figure
 from stepbench.report.figures.charts import Figure, Key
 from stepbench.report.figures.tradeoff import BASELINE, HOW_TO_READ, TITLE, plottable, scatter_plot, used_keys
-from stepbench.report.labels import Labels, count, differences, machine, ratio, verdict, with_interval
+from stepbench.report.labels import (
+    Labels,
+    command_of,
+    count,
+    differences,
+    machine,
+    ratio,
+    verdict,
+    with_interval,
+)
 from stepbench.report.notes import config_notes, disabled_technique_notes, numbered
 from stepbench.results.results import Results
 from stepbench.results.row import Row, Variant
@@ -54,7 +63,9 @@ def tuning_document(results: Results) -> Document:
         Column("config", name, "left"),
         Column("step ms", lambda row: format_number(row.step_ms.median) if row.step_ms else ""),
         Column("samples/s", lambda row: count(row.samples_per_s) if row.samples_per_s else ""),
+        Column("tokens/s", lambda row: count(row.tokens_per_s) if row.watch and row.tokens_per_s else ""),
         PEAK,
+        SCRIPT_RAM,
         Column("", lambda row: mark(row, results), "left"),
     ]
     blocks: list[Block] = [
@@ -165,6 +176,9 @@ def _remarks(best: Row) -> Iterator[str]:
 
 def _code(best: Row, tuning: Tuning) -> Iterator[Block]:
     """Yield the winner's TrainingArguments, how to get its compile mode, and the path that --emit wrote."""
+    if best.watch:
+        yield Code(command_of(best), "sh", title="The command", leading=True)
+        return
     if tuning.training_arguments:
         lines = [f"    {key}={value!r}," for key, value in tuning.training_arguments.items()]
         name = attention.implementation(best.variant["attention"])
@@ -196,8 +210,11 @@ def _conclusion(results: Results, labels: Labels) -> str:
             rest += " --batch auto tries smaller batches too."
         return f"No config that was tried runs, fits and passes the check.{rest}"
     whose = "Its" if best.versus_baseline else "The baseline's"
-    rest = f" {whose} numerics are not checked.{rest}" if is_unchecked(best) else rest
     baseline = next(row for row in results.rows if row.id == tuning.baseline)
+    if best.watch and best.variant["set"] != baseline.variant["set"]:
+        rest = f" Other values may train differently, as another batch size does.{rest}"
+    elif is_unchecked(best):
+        rest = f" {whose} numerics are not checked.{rest}"
     other_baseline = ""
     if baseline.id != tuning.defaults:
         peak = f", with a peak of {size(baseline.memory.peak_bytes)}" if baseline.memory.peak_bytes else ""

@@ -68,6 +68,7 @@ class ScriptEngine(Engine):
         self._is_real = False  # a forward pass since the latest backward pass has run on real tensors
         self._was_whole = False  # the latest pass
         self._is_split = False  # a forward pass since the latest backward pass has been replayed
+        self._will_split = False  # the next passes, by what the latest has shown
         self._why_no_tape = "no pass has been recorded"
         self._fruitless = self._paused_until = self._reads = 0
         self._pause = _FIRST_PAUSE
@@ -87,6 +88,10 @@ class ScriptEngine(Engine):
             isinstance(mode, Interception) for mode in function_modes()
         )
         return not (self.is_busy or in_handler)
+
+    @property
+    def settled(self) -> bool:
+        return super().settled and not self._will_split
 
     @property
     def captures(self) -> int:
@@ -227,7 +232,7 @@ class ScriptEngine(Engine):
         The rest of the model's call, if one is running, goes on by blocks.
         """
         self.techniques.disable(disables, reason)
-        will_split = False
+        self._will_split = False
         if deferral.has_ended_early:
             if not isinstance(replayed := self._replay_forward(deferral, deferred, reason), str):
                 if self._in_call:
@@ -235,11 +240,12 @@ class ScriptEngine(Engine):
                 return replayed
             reason = f"{reason}, and {replayed}"
         elif not disables:
-            will_split = self._split.note_cut_short(deferred, reason)
+            self._will_split = self._split.note_cut_short(deferred, reason)
         self._note_fruitless(reason)
         self._tapes.end_call()
         # It may be the only such pass, for a rare log line or a cache that fills. Compiling would not pay.
-        self._begin_real_pass(compiled=self._tapes.tree.is_settled and not (self._was_whole or will_split))
+        is_rare = self._was_whole or self._will_split
+        self._begin_real_pass(compiled=self._tapes.tree.is_settled and not is_rare)
         if "compile" in disables:
             self._blocks.stop_compiling()
         keeps_caches = not deferral.empty_caches()
@@ -359,6 +365,7 @@ class ScriptEngine(Engine):
             self._fruitless = 0
         self._count_pass(is_whole=True)
         self._split.note_whole_pass()
+        self._will_split = False
         self.memory.after_pass()
 
     def _to_postpone(

@@ -16,7 +16,6 @@ from torch.optim import Optimizer
 from stepbench.axes.optimizer import params_of
 from stepbench.compat import patch_points
 from stepbench.script import stopping
-from stepbench.script.boost.pace import OBSERVED_STEPS
 from stepbench.script.boost.session import Session
 from stepbench.script.boost.training import Training, layers_of
 from stepbench.script.hooks.describer import Describer
@@ -110,7 +109,7 @@ class StepReporter:
     def _kind(self, training: Training) -> StepKind:
         is_settling = training.engine and not training.engine.settled and self._steps < _MAX_STEPS_TO_SETTLE
         if not self._measured:
-            if self._steps <= OBSERVED_STEPS or training.was_preparing or is_settling:
+            if self._steps <= training.pace.steps_to_observe or training.was_preparing or is_settling:
                 return "warmup"
             if self._warmup_left:
                 self._warmup_left -= 1

@@ -69,7 +69,7 @@ class ConfirmationRun:
         fingerprint = is_first and not trial.row.fingerprint
         row = self._executor.measure("confirmation", trial.planned, row, math.inf, fingerprint, self._rule)
         trial.seconds += [] if is_first else [time.monotonic() - began]
-        if row.status == "ok" and is_first and not row.failed_check:
+        if row.status == "ok" and is_first and not (row.failed_check or row.watch):  # boost checks itself
             # Check the baseline too: it may be compiled, and it wins if the other config shows no gain.
             trial.row.fingerprint = trial.row.fingerprint or row.fingerprint
             self._search.references.check(trial, math.inf)

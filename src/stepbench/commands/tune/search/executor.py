@@ -16,6 +16,7 @@ from stepbench.spec.settings import Settings
 from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher
 from stepbench.study.run_state import EDITED, was_edited
+from stepbench.study.subjects import subject_of
 
 _ESTIMATE_S = 60.0
 _SMALL_PEAK_SHARE = 0.2  # with a peak below this share of the memory, one change is unlikely to cause an OOM
@@ -56,7 +57,7 @@ class Executor:
         """Estimate the config's memory. Return why it cannot fit, or None if it may."""
         size = tuple(str(planned.variant[name]) for name in ("batch", "set", "train"))
         room = self._goal.room
-        if not room or size in self._small_sizes:
+        if not room or size in self._small_sizes or planned.model.kind == "script":
             return None
         estimate = self._estimator.row(planned.model, planned.variant | _UNCOMPILED, seconds)
         if estimate.status != "ok" or (estimate.memory.peak_bytes or 0) < _SMALL_PEAK_SHARE * room:
@@ -118,7 +119,7 @@ class Executor:
             cache=cache,
             allocator_bytes=self._goal.allocator_bytes,
         )
-        outcome = self._launcher.run(job, min(seconds, self._settings.timeout))
+        outcome = subject_of(job.model).run(job, self._launcher, min(seconds, self._settings.timeout))
         if outcome.row and job.cold and cache in self._used_caches:
             outcome.row.processes[0].cold = None
         self._started.add(planned.id)

@@ -9,7 +9,7 @@ from stepbench.base import gpus
 from stepbench.base.numbers import size
 from stepbench.results.row import Row
 from stepbench.results.stats import log_time
-from stepbench.results.summary import has_periodic_cost, startup_s
+from stepbench.results.summary import goes_by_the_mean, startup_s
 from stepbench.spec.job import Facts
 from stepbench.study.request import Request
 
@@ -102,12 +102,12 @@ class Goal:
 
 def samples_per_step(row: Row) -> int:
     """Return the work in one step: tokens if they are known, as in a speedup, and otherwise samples."""
-    return int(row.tokens_per_step or row.samples_per_step or row.variant["accumulate"])
+    return int(row.tokens_per_step or row.samples_per_step or row.variant["accumulate"] or 1)
 
 
 def log_step_times(row: Row) -> list[float]:
     """Return the logarithm of each process's step time."""
-    return [log_time(process.step_ms, has_periodic_cost(row)) for process in row.processes]
+    return [log_time(process.step_ms, goes_by_the_mean(row)) for process in row.processes]
 
 
 def log_ms_per_sample(row: Row) -> float:

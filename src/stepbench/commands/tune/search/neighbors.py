@@ -57,6 +57,9 @@ class Neighbors:
                 self._adjacent(best.choice, best), key=lambda move: not self._undoes(move, best)
             )
             return
+        if self._space.is_script:  # only the script knows which of its values would help
+            yield from (defaults | {"set": chosen} for chosen in values.get("set", ()))
+            return
         if not self._is_too_large(defaults):  # compiling can fix only a lack of memory
             yield from (move for move in self._adjacent(defaults) if not self.is_compiled(move))
             return
@@ -81,8 +84,8 @@ class Neighbors:
             if name == "batch" and name not in self._space.listed:
                 yield from self._batches(center, best)
                 continue
-            for value in self._space.values[name]:
-                if value == center[name] or (ran and AXES[name].pointless(value, ran)):
+            for value in self._space.moves(name, center[name]):
+                if ran and AXES[name].pointless(value, ran):
                     continue
                 if self._is_worth_trying(name, value, best):
                     moved = center | {name: value}

@@ -20,6 +20,7 @@ import math
 import time
 from collections.abc import Callable
 
+from stepbench.base.errors import UsageError
 from stepbench.commands.tune.search.executor import Executor
 from stepbench.commands.tune.search.goal import Goal
 from stepbench.commands.tune.search.leaderboard import Leaderboard
@@ -29,6 +30,7 @@ from stepbench.commands.tune.search.space import Choice, Space
 from stepbench.commands.tune.search.trial import Trial, is_compiled
 from stepbench.results.row import Row
 from stepbench.results.stats import MIN_ROUNDS
+from stepbench.study.compare import UNKNOWN_WORK
 
 _UNCOMPILED_TIME_SHARE = 0.15  # of the time limit. After that, compiled trials go first
 _TRIAL_AND_CHECK = 2.5  # a winning compiled trial and its check take this many times the trial's time
@@ -97,7 +99,7 @@ class Search:
         if not (best and baseline):
             return left
         pair = {best, baseline}
-        unchecked = {trial for trial in pair if not trial.row.fingerprint}
+        unchecked = {trial for trial in pair if not (trial.row.fingerprint or self.space.is_script)}
         needed = sum(trial.first_s for trial in {best} | unchecked)
         needed += self._rounds * sum(trial.repeat_s for trial in pair)
         # Reserve nothing if a confirmation run is needless or cannot finish, unless a check is still due.
@@ -146,8 +148,10 @@ class Search:
         row = self.executor.measure("trial", planned, planned.blank_row(), left, check_now)
         if row.status == "timeout" and time.monotonic() - began >= self._longest_start_s(leaderboard):
             row.reason = "its startup alone took longer than another config's whole job of --train-steps."
-        if row.status == "ok" and not (row.fingerprint or row.failed_check):
+        if row.status == "ok" and not (row.fingerprint or row.failed_check or self.space.is_script):
             row.check.reason = "it is checked only if it reaches the confirmation run."
+        if row.watch and "set" in self.space.values and not (row.tokens_per_step or row.samples_per_step):
+            raise UsageError(f"the values of --set cannot be ranked: {UNKNOWN_WORK}")
         trial = self.add(choice, row)
         trial.seconds.append(time.monotonic() - started)
         if row.fingerprint and not row.failed_check:

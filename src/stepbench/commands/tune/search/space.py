@@ -26,9 +26,14 @@ class Space:
     def __init__(self, request: Request, facts: Facts, model: ProbedModel, fx_budget: int | None) -> None:
         self._request, self._facts, self._model, self._fx_budget = request, facts, model, fx_budget
         self.listed = frozenset(request.axes)
+        self.is_script = request.has_scripts
         context = Context(model.spec.name, model.facts[0], facts, self.listed)
-        values = {name: request.axes.get(name) or axis.candidates(context) for name, axis in AXES.items()}
-        if fx_budget and "compile" not in request.axes:
+        if self.is_script:
+            self._fx_budget = None
+            values = {"compile": request.axes.get("compile") or ["off", "step"], "set": request.values("set")}
+        else:
+            values = {name: request.axes.get(name) or axis.candidates(context) for name, axis in AXES.items()}
+        if self._fx_budget and "compile" not in request.axes:
             values["compile"] = [*values["compile"], "fx"]
         if request.auto_batch or request.settings.global_batch:
             values["batch"] = self._batches(request.axes.get("batch"))
@@ -64,6 +69,13 @@ class Space:
     @property
     def size(self) -> int:
         return math.prod(map(len, self.values.values()))
+
+    def moves(self, name: str, value: Any) -> list[Any]:
+        """The axis's values that are one change away. Each `{key}` of a script changes on its own."""
+        others = [other for other in self.values[name] if other != value]
+        if name == "set" and self.is_script:
+            return [other for other in others if sum(other[key] != value[key] for key in value) == 1]
+        return others
 
     def choices(self) -> Iterator[Choice]:
         for values in itertools.product(*self.values.values()):
