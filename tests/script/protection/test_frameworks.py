@@ -46,8 +46,12 @@ for step, batch in enumerate(loader):
 SAVED = ["model.pt", "model.safetensors", "step.npy", "steps.csv", "steps.parquet", "log.txt", "notes.txt"]
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_run_measures_a_loop_that_saves_in_every_step(project, guard, device, monkeypatch):
+@pytest.mark.parametrize(
+    ("device", "kind"),
+    [("cpu", "auto"), *(pytest.param("cuda", kind, marks=pytest.mark.gpu) for kind in ("auto", "preload"))],
+)
+def test_run_measures_a_loop_that_saves_in_every_step(project, device, kind, monkeypatch):
+    monkeypatch.setenv("STEPBENCH_GUARD", kind)
     fill(project, {"train.py": LOOP, **{f"out/{name}": "old" for name in SAVED}})
     monkeypatch.chdir(project)
     before = contents(project)
@@ -97,7 +101,7 @@ lightning.Trainer(
     max_epochs=steps, accelerator="cpu", enable_progress_bar=False, enable_model_summary=False,
     log_every_n_steps=1, logger=[loggers.CSVLogger("logs", version=0), *trackers],
     callbacks=[callbacks.ModelCheckpoint("epochs", "{epoch}", save_last="link")],
-).fit(module := Module(), [torch.ones(1)], ckpt_path="last" if is_measured else None)
+).fit(module := Module(), torch.utils.data.DataLoader(torch.ones(1, 1)), ckpt_path="last" if is_measured else None)
 print(open("found").read().strip(), *sorted(os.listdir("epochs")), module.seen)
 print(torch.load("epochs/last.ckpt", weights_only=False)["epoch"])
 """

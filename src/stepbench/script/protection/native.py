@@ -8,6 +8,7 @@ import os
 import sys
 import urllib.parse
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stepbench.script.imports import after_import
@@ -38,15 +39,19 @@ _OPENERS = [
     _Opener("torch.export", "save", 1, "f", "w"),
     _Opener("torch.export", "load", 0, "f"),
     _Opener("torch.profiler", "profile.export_chrome_trace", 1, "path", "w"),
+    _Opener("torch.distributed.rendezvous", "FileStore", 0, "file_name", "a"),
     _Opener("torchvision.io.image", "read_file", 0, "path"),
     _Opener("torchvision.io.image", "write_file", 0, "filename", "w"),
     _Opener("safetensors", "serialize_file", 1, "filename", "w"),
     _Opener("safetensors", "safe_open", 0, "filename"),
     _Opener("tokenizers", "Tokenizer.save", 1, "path", "w"),
     _Opener("tokenizers", "Tokenizer.from_file", 0, "path"),
+    _Opener("sentencepiece", "SentencePieceProcessor.LoadFromFile", 1, "arg"),
     _Opener("huggingface_hub.file_download", "xet_get", 0, "incomplete_path", "a"),
     _Opener("pyarrow", "memory_map", 0, "path", takes_mode=True),
+    _Opener("pyarrow", "OSFile", 0, "path", takes_mode=True),
     _Opener("pyarrow", "input_stream", 0, "source"),
+    _Opener("pyarrow", "output_stream", 0, "source", "w"),
     _Opener("pyarrow.parquet", "ParquetWriter.__init__", 1, "where", "w"),
     _Opener("pyarrow.parquet", "ParquetFile.__init__", 1, "source"),
     _Opener("pyarrow.parquet", "read_table", 0, "source"),
@@ -75,12 +80,28 @@ def patch(module: str, name: str, call: Callable[..., Any]) -> None:
         def replacement(*args: Any, **kwargs: Any) -> Any:
             return call(original, *args, **kwargs)
 
-        if isinstance(original, type):  # it stays a class, for annotations such as `safe_open | None`
-            setattr(owner, last, type(last, (), {"__new__": lambda _, *a, **k: replacement(*a, **k)}))
+        if isinstance(original, type):
+            setattr(owner, last, _as_class(original, replacement))
         else:
             setattr(owner, last, functools.wraps(original)(replacement))
 
     after_import(module, apply)
+
+
+def _as_class(original: type, make: Callable[..., Any]) -> type:
+    """A stand-in for a native class, which still works in `isinstance` and in `safe_open | None`."""
+
+    class Meta(type):
+        def __call__(cls, /, *args: Any, **kwargs: Any) -> Any:
+            return make(*args, **kwargs)
+
+        def __instancecheck__(cls, value: object) -> bool:
+            return isinstance(value, original)
+
+        def __getattr__(cls, name: str) -> Any:
+            return getattr(original, name)
+
+    return Meta(original.__name__, (), {})
 
 
 def _open(overlay: Overlay, opener: _Opener, original: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -90,7 +111,8 @@ def _open(overlay: Overlay, opener: _Opener, original: Any, /, *args: Any, **kwa
         if opener.takes_mode:
             mode = args[position + 1] if position + 1 < len(args) else kwargs.get("mode", mode)
         found = overlay.to_open(text, _FLAGS.get(str(mode).replace("b", ""), os.O_RDONLY))
-        path = path if found == text else type(path)(found) if hasattr(path, "with_name") else found
+        if found != text:
+            path = Path(found) if isinstance(path, Path) else found
         if position < len(args):
             args = (*args[:position], path, *args[position + 1 :])
         else:

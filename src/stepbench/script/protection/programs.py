@@ -3,7 +3,7 @@
 import os
 import shlex
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 from stepbench.script.protection.commands import COMMANDS
@@ -35,8 +35,9 @@ def protect_subprocesses(overlay: Overlay, is_writable: Callable[[str], bool]) -
             super().__setitem__(name, kept(name, value))
 
     def start(original: Any, /, *args: Any, **kwargs: Any) -> None:
-        given: Mapping[Any, Any] = os.environ if kwargs.get("env") is None else kwargs["env"]
-        kwargs["env"] = {**given, **{name: kept(name, given.get(name)) for name in (*ours, *paths, *folders)}}
+        if (given := kwargs.get("env")) is not None:
+            names = (*ours, *paths, *folders)
+            kwargs["env"] = {**given, **{name: kept(name, given.get(name)) for name in names}}
         if kwargs.get("cwd"):
             kwargs["cwd"] = overlay.to_read(os.fsdecode(kwargs["cwd"]))
         original(*args, **kwargs)

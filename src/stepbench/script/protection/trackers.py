@@ -57,7 +57,9 @@ class _Inert(types.ModuleType):
     """
 
     def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
+        if name.startswith("__") and not name.startswith("__internal_api"):  # Comet's, for integrations
+            raise AttributeError(name)
+        if name == "keys":  # `Config(**inert)` would silently be the default configuration
             raise AttributeError(name)
         if name.startswith("MAX_"):
             return _ANY_LIMIT
@@ -68,12 +70,14 @@ class _Inert(types.ModuleType):
         package, name = self.__name__.partition(".")[0], self.__name__.rpartition(".")[2]
         if name in _RETURN_THEIR_ARGUMENT and (args or kwargs):
             return args[0] if args else kwargs.get("mutable", kwargs.get("configuration"))
+        if name == "running_locally":  # otherwise Trainer takes the model's configuration from ClearML
+            return True
         if len(args) == 1 and isinstance(args[0], types.FunctionType):  # it is used as a decorator
             return args[0]
         if name == "init" and package in sys.modules:
             config = self.result.config = vars(sys.modules[package])["config"] = _Config()
             config.update(kwargs.get("config") if not isinstance(kwargs.get("config"), str) else None)
-        return self.result
+        return kwargs.get("default", self.result)
 
     def __getitem__(self, _: object) -> Any:
         return self.item
