@@ -20,7 +20,7 @@ from stepbench.axes.optimizer import IMPLEMENTATIONS
 from stepbench.axes.parallel import rank_count
 from stepbench.results.row import PHASES, Comparison, Process, Row, Scaling
 from stepbench.results.stats import MIN_ROUNDS, SAME_WITHIN, Rule, log_time, rounds_to_settle
-from stepbench.results.summary import goes_by_the_mean, startup_s
+from stepbench.results.summary import goes_by_the_mean, mean_step_ms, startup_s
 
 UNKNOWN_WORK = (
     "the samples in a step could not be counted, so the step times say nothing of throughput. "
@@ -153,6 +153,8 @@ def _break_even(row: Row, group: Sequence[Row], rule: Rule) -> int | None:
         return None
     gain_s = (twin.step_ms.median - row.step_ms.median) / 1000
     ratio = rule.speedup(log_ratios(twin, row))
+    if row.watch and ratio.speedup:  # the two measure other batches, so their steps differ in work
+        gain_s = mean_step_ms(twin) * (1 - 1 / ratio.speedup) / 1000
     if gain_s <= 0 or (ratio.low is not None and ratio.verdict != "faster"):  # one round has no interval
         return None
     return max(1, math.ceil((row.compilation.cold_s - startup_s(twin.processes[0])) / gain_s))

@@ -4,6 +4,7 @@
 no phases here, and a step that contains an evaluation is left out as a whole.
 """
 
+import sys
 import weakref
 from collections import deque
 from collections.abc import Callable
@@ -19,16 +20,18 @@ from stepbench.script import stopping
 from stepbench.script.boost.session import Session
 from stepbench.script.boost.training import Training, layers_of
 from stepbench.script.hooks.describer import Describer
+from stepbench.script.imports import after_import
 from stepbench.script.timeline.clock import Clock
 from stepbench.script.timeline.gauges import Gauges
 from stepbench.script.timeline.segments import Segment
 from stepbench.script.timeline.work import CallInputs, InputReader, Work, batch_size_of, samples_in
 from stepbench.spec.watch_protocol import DEFAULT_WARMUP, STEP_PHASES, StepKind, StepReport, Topic
 
+_SAFETENSORS = "safetensors.torch"
 _MAX_STEPS_TO_SETTLE = 60  # in which `unpad` chooses and captures its buckets
 _ALWAYS_EVALUATES = "the script evaluates in step after step. Under boost that counts as part of the step."
 
-_Ended = tuple[StepKind, Segment, list[CallInputs], int, tuple[Any, ...]]
+_Ended = tuple[StepKind, Segment, list[CallInputs], int, float, tuple[Any, ...]]
 
 
 class StepReporter:
@@ -55,6 +58,12 @@ class StepReporter:
         session.on_call, session.on_step = self._on_call, self._on_step
         session.patch(torch.utils.data.DataLoader, "__iter__", self._hook_epochs)
         session.patch(*patch_points.NEXT_BATCH, self._hook_batches)
+        self._saving_ms = 0.0
+        session.patch(torch, "save", self._hook_saving)
+        after_import(
+            _SAFETENSORS,
+            lambda: session.patch(sys.modules[_SAFETENSORS], "serialize_file", self._hook_saving),
+        )
 
     def finish(self) -> None:
         self._report(wait=True)
@@ -72,6 +81,16 @@ class StepReporter:
             return batch
 
         return fetch
+
+    def _hook_saving(self, original: Callable[..., Any]) -> Callable[..., Any]:
+        def save(*args: Any, **kwargs: Any) -> Any:
+            start = self._clock.now_ms()
+            try:
+                return original(*args, **kwargs)
+            finally:
+                self._saving_ms += self._clock.now_ms() - start
+
+        return save
 
     def _on_call(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._measured == self._most_steps:  # the script has caught StepsDone
@@ -94,7 +113,8 @@ class StepReporter:
         self._clock.end(step := Segment("other"))
         self._steps += 1
         kind = self._kind(training)
-        self._ended.append((kind, step, self._calls, self._loaded, self._gauges.read(self._clock.gpu)))
+        gauges, saving_ms, self._saving_ms = self._gauges.read(self._clock.gpu), self._saving_ms, 0.0
+        self._ended.append((kind, step, self._calls, self._loaded, saving_ms, gauges))
         self._calls, self._loaded, self._evaluated, self._evaluates = [], 0, self._evaluates, False
         self._measured += kind == "measured"
         self._report(wait=self._measured == self._most_steps)
@@ -124,9 +144,10 @@ class StepReporter:
     def _report(self, wait: bool) -> None:
         self._clock.collect(wait)
         while self._ended and (ms := self._ended[0][1].ms) is not None:
-            kind, _, calls, loaded, gauges = self._ended.popleft()
+            kind, _, calls, loaded, saving_ms, gauges = self._ended.popleft()
             work = Work(loaded)
             for call in calls:
                 work.add_call(call)
             phases = [ms if phase == "other" else None for phase in STEP_PHASES]
-            self._send("step", StepReport(kind, phases, 0.0, 0.0, 0.0, False, *gauges, **work.fields()))
+            fields = work.fields() | {"saving_ms": saving_ms}
+            self._send("step", StepReport(kind, phases, 0.0, 0.0, 0.0, False, *gauges, **fields))

@@ -18,13 +18,21 @@ from stepbench.results.row import Compilation, Row
 from stepbench.spec.job import Outcome, RowJob, abrupt_end
 from stepbench.spec.protocol import INSIDE_WORKER, LOG_FILE
 from stepbench.spec.torchrun import RANK_VARIABLES
+from stepbench.spec.watch_protocol import StepReport
 from stepbench.study.launcher import Launcher, OutOfTime, log_tail
 from stepbench.study.script.process import Script
 from stepbench.study.script.protection import REFUSAL_HINT, protected
 from stepbench.study.script.row import ScriptRow
 
 DEFAULT_STEPS = 20
+_NEW_SHAPES = (
+    "each new shape of batch costs a cuDNN plan, and a script's first steps meet the most. "
+    "For the speed of a long run, raise --warmup."
+)
 _FEWEST_STEPS = 3  # of a script that ends before all its steps are measured
+
+
+_Message = tuple[str, Any]  # a topic and its content
 
 
 class _TimedOut(Exception):
@@ -90,9 +98,12 @@ def run_trial(job: RowJob, launcher: Launcher, timeout: float, trace: Path | Non
         trial = Trial(job, folder, environment, written)
         report = ScriptRow(trial.steps)
         row = Row(id=job.id, model=job.model.name, variant=job.variant)
-        try:
-            status = trial.run(report.receive, check_time)
-        except _TimedOut:
+        messages, status = list[_Message](), None
+        with contextlib.suppress(_TimedOut):
+            status = trial.run(lambda *message: messages.append(message), check_time)
+        for message in messages if trace else _without_rare_saves(messages, trial.steps):
+            report.receive(*message)
+        if status is None:
             outcome = Outcome(status="timeout", reason=_where_it_hung(report.fill(row, None), timeout))
         else:
             outcome = _outcome(report.fill(row, status), report, status, trial.steps)
@@ -106,6 +117,21 @@ def run_trial(job: RowJob, launcher: Launcher, timeout: float, trace: Path | Non
         outcome.log = log_tail(folder / LOG_FILE) or None
     hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
     return hidden[1]  # type: ignore[no-any-return]
+
+
+def _without_rare_saves(messages: list[_Message], wanted: int) -> list[_Message]:
+    """Leave out the measured steps that saved a checkpoint, unless half of them did.
+
+    A trial is short, and a boosted one measures later steps. So one row would pay for a save in every round,
+    and another in none.
+    """
+    steps = {at: StepReport(*content) for at, (topic, content) in enumerate(messages) if topic == "step"}
+    measured = [at for at, step in steps.items() if step.kind == "measured"]
+    saving = [at for at in measured[:wanted] if steps[at].saving_ms]
+    if len(measured[:wanted]) - len(saving) <= max(len(saving), _FEWEST_STEPS - 1):
+        return messages
+    left_out = {at: ("step", steps[at]._replace(kind="evaluating")) for at in saving + measured[wanted:]}
+    return [left_out.get(at, message) for at, message in enumerate(messages)]
 
 
 def digest_of(script: str) -> str:
@@ -137,6 +163,8 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
         )
         return Outcome(status="error", reason=reason)
     row.observed |= report.received.get("inspected", {})
+    if "padding" in row.observed and "cudnn" in (row.observed.get("attention_kernel") or ""):
+        row.warnings.append(_NEW_SHAPES)
     if boosted := report.received.get("boosted"):
         own = Row.model_validate(boosted)
         if not own.observed.get("techniques"):
