@@ -108,15 +108,21 @@ LOOP = """
     model = torch.nn.Linear(1000, 1000).to("{device}")
     optimizer = torch.optim.Adam(model.parameters())
     for step in itertools.count():
+        if step % 10**6 == 0:
+            with torch.no_grad():
+                model.eval()(torch.empty(50000, 1000, device="{device}"))
         model(torch.ones({rows}, 1000, device="{device}")).sum().backward()
         optimizer.step()
 """
 
 
 @slow
-def test_batches_that_vary_and_cannot_be_scanned_get_no_yes(estimate_code):
+def test_a_loop_without_a_loader_that_evaluates_before_its_first_update(estimate_code):
     row = estimate_code(LOOP.format(device="cuda", rows="1 + step"))
     assert row.fits is None and "come from no DataLoader" in row.observed["doubts"][0]
+    memory, input_and_output = row.memory, 2 * 50000 * 1000 * 4
+    assert memory.peak_phase == "evaluation" and memory.at_peak["optimizer_state"] >= 8 * row.parameters
+    assert memory.at_peak["temporaries"] > input_and_output
 
 
 @pytest.mark.parametrize(

@@ -50,6 +50,6 @@ def estimate(
     """Predict each variant's peak memory on a GPU, and whether it fits, with no GPU and no weights.
 
     The keywords are the flags of `stepbench estimate`, and behave as those of `run`. `gpu_memory` is in
-    bytes, or text such as "40GB".
+    bytes, or text such as "40GB". A model may be a training script, such as "train.py --batch {b}".
     """
     return call_from_python("estimate", **locals())

@@ -103,9 +103,7 @@ def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
     phases.enter("")
     events = list(seen.simulator.alloc_trace.events)
     for early in phases.early_evaluations:
-        counts = Counter(event.block for event in early if isinstance(event, Change))
-        events += [event for event in early if isinstance(event, Change) and counts[event.block] == 2]
-        events.append(EVALUATION)
+        events += [*_repeated(early, seen.simulator.alloc_trace.live), EVALUATION]
     if not unsimulated_bytes:
         return events
     extended: list[Event] = []
@@ -118,6 +116,15 @@ def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
             extended.append(event)
             start = end + 1
     return extended
+
+
+def _repeated(events: list[Event], live: set[Block]) -> list[Change]:
+    """Return a phase's changes, complete with its inputs' allocations and its results' frees."""
+    changes = [event for event in events if isinstance(event, Change) and event.block not in live]
+    counts = Counter(change.block for change in changes)
+    open_ends = [change for change in changes if counts[change.block] == 1]
+    inputs = [Change(block, True) for block, allocated in open_ends if not allocated]
+    return [*inputs, *changes, *(Change(block, False) for block, allocated in open_ends if allocated)]
 
 
 def _describe(row: Row, seen: Seen, feeds: list[Feed]) -> None:

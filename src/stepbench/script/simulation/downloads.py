@@ -15,11 +15,12 @@ _SUFFIXES = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".onnx", "
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
     """Replace a function by `wrapper(call, arguments)`. It may change the arguments before `call()`."""
     function = getattr(owner, name)
+    names = list(inspect.signature(function).parameters)
 
     @functools.wraps(function)
     def call(*args: Any, **kwargs: Any) -> Any:
-        bound = inspect.signature(function).bind(*args, **kwargs)
-        return wrapper(lambda: function(*bound.args, **bound.kwargs), bound.arguments)
+        given = dict(zip(names, args, strict=False)) | kwargs
+        return wrapper(lambda: function(**given), given)
 
     setattr(owner, name, call)
 

@@ -18,7 +18,7 @@ class EvaluationSites:
 
     def __init__(self) -> None:
         self._reached: set[tuple[str, int]] = set()
-        self._found: dict[str, list[ast.AST]] = {}
+        self._found: dict[str, list[ast.expr | ast.stmt]] = {}
 
     def note_stack(self) -> None:
         """Note that all the lines on the stack have been reached."""
@@ -28,16 +28,23 @@ class EvaluationSites:
             self._reached.add((frame.f_code.co_filename, frame.f_lineno))
 
     def first_unreached(self, of_trainers: bool) -> str | None:
-        """Return the first such line, as `train.py:12`. With `of_trainers`, `trainer.evaluate()` counts."""
+        """Return the first such line, as `train.py:12`.
+
+        It is a call such as `trainer.predict()` with `of_trainers`, and otherwise evaluation by hand.
+        """
         for file in _own_files():
             if file not in self._found:
                 self._found[file] = list(_sites(file))
             for node in self._found[file]:
-                lines = range(node.lineno, node.end_lineno + 1)  # type: ignore[attr-defined]
-                counts = of_trainers or getattr(getattr(node, "func", None), "attr", None) not in _OF_TRAINERS
-                if counts and not any((file, line) in self._reached for line in lines):
-                    return f"{Path(file).name}:{lines[0]}"
+                lines = range(node.lineno, (node.end_lineno or node.lineno) + 1)
+                is_of_trainer = _method(node) in _OF_TRAINERS
+                if is_of_trainer == of_trainers and not any((file, line) in self._reached for line in lines):
+                    return f"{Path(file).name}:{node.lineno}"
         return None
+
+
+def _method(node: ast.AST) -> str | None:
+    return getattr(node.func, "attr", None) if isinstance(node, ast.Call) else None
 
 
 def _own_files() -> Iterator[str]:
@@ -55,11 +62,11 @@ def _own_files() -> Iterator[str]:
             yield file
 
 
-def _sites(file: str) -> Iterator[ast.AST]:
+def _sites(file: str) -> Iterator[ast.expr | ast.stmt]:
     """Yield calls such as `model.eval()`, and the blocks without gradients that call something by name."""
     with contextlib.suppress(OSError, SyntaxError, ValueError):
         for node in ast.walk(ast.parse(Path(file).read_bytes())):
-            if isinstance(node, ast.Call) and getattr(node.func, "attr", None) in _EVALUATING:
+            if isinstance(node, ast.Call) and _method(node) in _EVALUATING:
                 yield node
             elif isinstance(node, ast.With | ast.FunctionDef):
                 heads = node.decorator_list if isinstance(node, ast.FunctionDef) else node.items

@@ -52,6 +52,12 @@ class Feed:
         others = len(self.scan.batches) - 1
         return not others or self._steady_batches > 2 * others + 1  # a framework may fetch one ahead
 
+    @property
+    def _fullest(self) -> int:
+        """The index of the largest candidate among those with the most rows."""
+        sizes = [batch.size for batch in self.scan.batches]
+        return max(range(len(sizes)), key=lambda index: (sizes[index].rows, sizes[index].rank))
+
     def _length(self) -> float:
         with contextlib.suppress(TypeError):
             return len(self.loader)
@@ -88,12 +94,14 @@ class Feed:
                 self.evaluates, inference_before = True, progress.inference_calls
                 kept.append(self.simulator.alloc_trace.live_bytes)
                 if self._has_evaluated_enough(kept, length - given, time.monotonic() - started):
-                    return
+                    length = given + 1
             if self.trains:
                 self._steady_batches += progress.updates > 0
                 index = (self._steady_batches + 1) // 2
-            else:
+            elif in_order < len(self.scan.batches):
                 index, in_order = in_order, in_order + 1
+            else:  # results pile up by the row, and the largest batch may be a short last one
+                index = self._fullest if kept and given + 1 < length else 0
             given, self.latest = given + 1, dataclasses.replace(progress)
             yield self._batch(index)
         self.trains |= progress.training_calls > training_before

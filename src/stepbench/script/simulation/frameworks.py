@@ -21,12 +21,15 @@ def follow_trainer(module: Any, session: Session) -> None:
             if not session.awaits_validation and session.progress.ends_epochs:
                 control.should_training_stop = True
 
+        def on_epoch_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
+            control.should_save = False
+
         def on_evaluate(self, args: Any, state: Any, control: Any, **_: Any) -> None:
             session.awaits_validation &= not session.progress.updates
 
     @functools.wraps(train)
     def train_with_callback(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        session.awaits_validation = trainer.eval_dataset is not None
+        session.has_trainer, session.awaits_validation = True, trainer.eval_dataset is not None
         trainer.add_callback(EvaluateEarly())
         try:
             return train(trainer, *args, **kwargs)
@@ -42,7 +45,7 @@ def follow_lightning(module: Any, session: Session) -> None:
 
     class ValidateEarly(module.Callback):  # type: ignore[misc]
         def on_train_start(self, trainer: Any, model: Any) -> None:
-            session.awaits_validation = trainer.enable_validation
+            session.has_trainer, session.awaits_validation = True, trainer.enable_validation
 
         def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
             if session.awaits_validation and session.has_seen_training:

@@ -57,7 +57,8 @@ class Session(answer.Seen):
         assert isinstance(gpu.simulator, GuessingSimulator)
         super().__init__(gpu, gpu.simulator, Phases(gpu.simulator), Progress())
         self._orders, self._send, self.contexts, self._pid = orders, send, contexts, os.getpid()
-        self.awaits_validation = False  # a framework has one to run
+        self.has_trainer = False  # whether Trainer or Lightning runs the loop
+        self.awaits_validation = False  # it has one to run
         self._saw_eval_mode = False  # a pass without gradients may also be a part of each training step
         self._sites = EvaluationSites()
         self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
@@ -208,7 +209,10 @@ class Session(answer.Seen):
         for loader in self._loaders if was_cut else ():
             if _rows(loader) > evaluated and not any(loader.dataset is other.dataset for other in used):
                 pending.append(f"a DataLoader with batches of {_rows(loader):,} was never used")
-        if not self._saw_eval_mode and (line := self._sites.first_unreached(of_trainers=was_cut)):
+        line = None if self._saw_eval_mode else self._sites.first_unreached(of_trainers=False)
+        if was_cut and (self.has_trainer or not self._saw_eval_mode):
+            line = line or self._sites.first_unreached(of_trainers=True)
+        if line:
             pending = [f"{line} looks like evaluation, and was not reached"]
         steady = [optimizer for key, optimizer in self.optimizers.items() if self._steps[key] > 1]
         stepped = {id(weight) for optimizer in steady for weight in params_of(optimizer)}

@@ -28,6 +28,10 @@ class Size(NamedTuple):
     def rank(self) -> tuple[int, int]:
         return self.elements, self.filled
 
+    @property
+    def rows(self) -> int:
+        return max((shape[0] for _, shape in self.shapes if len(shape) > 1), default=1)
+
     def largest_shapes(self) -> dict[str, list[int]]:
         """Return each field's shape, the largest field first."""
         found: dict[str, list[int]] = {}

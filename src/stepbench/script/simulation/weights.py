@@ -118,10 +118,10 @@ def skip_in_peft(module: Any, session: Session) -> None:
 def skip_in_diffusers(module: Any, session: Session) -> None:
     """Build each model from its config."""
 
-    def from_pretrained(cls: Any, name: Any, **options: Any) -> Any:
+    def from_pretrained(cls: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
         if options.get("quantization_config"):
             raise UnsupportedError("a quantized model cannot be estimated. Measure it with `stepbench run`.")
-        config, rest = cls.load_config(name, return_unused_kwargs=True, **options)
+        config, rest = cls.load_config(pretrained_model_name_or_path, return_unused_kwargs=True, **options)
         dtype = options.get("dtype") or options.get("torch_dtype")
         model = cls.from_config(config, **rest).eval()
         return nn.Module.to(model, dtype) if isinstance(dtype, torch.dtype) else model

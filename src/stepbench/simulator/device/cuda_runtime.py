@@ -71,9 +71,12 @@ def runtime_stubs(alloc_trace: AllocTrace) -> list[Patch]:
         return torch.zeros(16, dtype=torch.uint8)
 
     memory: dict[str, Callable[..., Any]] = {
-        **dict.fromkeys(("memory_allocated", "memory_reserved"), live),
-        **dict.fromkeys(("max_memory_allocated", "max_memory_reserved"), peak),
-        **dict.fromkeys(("empty_cache", "reset_peak_memory_stats"), _nothing),
+        "memory_allocated": live,
+        "memory_reserved": live,
+        "max_memory_allocated": peak,
+        "max_memory_reserved": peak,
+        "empty_cache": _nothing,
+        "reset_peak_memory_stats": _nothing,
         "memory_stats": statistics,
     }
     cuda_memory = memory | {

@@ -134,11 +134,13 @@ class GuessingSimulator(Simulator):
 
 def _zeros(nbytes: int) -> torch.UntypedStorage:
     """Return real memory that takes no RAM until it is written."""
-    return torch.from_numpy(np.zeros(max(nbytes, 1), np.uint8)).untyped_storage()
+    return torch.from_numpy(np.zeros(nbytes or 16, np.uint8)).untyped_storage()
 
 
 def _filled(shape: torch.Size, dtype: torch.dtype, with_ones: bool) -> torch.Tensor:
-    tensor = torch.empty(0, dtype=dtype).set_(_zeros(shape.numel() * dtype.itemsize), 0, shape)
+    tensor = (
+        torch.empty(0, dtype=dtype).set_(_zeros(shape.numel() * dtype.itemsize))[: shape.numel()].view(shape)
+    )
     return tensor.fill_(1) if with_ones and shape.numel() <= _MAX_FILLED else tensor
 
 
