@@ -115,6 +115,18 @@ def test_the_standard_library_reads_back_what_it_wrote(project, guard):
     assert_same_as_real(project, script)
 
 
+def test_pandas_reads_back_what_it_wrote(project):
+    fill(project, {"steps.csv": "old", "steps.parquet": "old"})
+    script = """
+    import pandas as pd
+    pd.DataFrame({"step": [3]}).to_csv("steps.csv")
+    pd.read_csv("steps.csv").to_parquet("steps.parquet")
+    print(pd.read_parquet("steps.parquet").step[0])
+    """
+    fill(project, {"train.py": script})
+    assert run_protected(project) == "3\n"
+
+
 def test_sqlite_works_on_a_copy_with_the_latest_transactions(project):
     database = sqlite3.connect(project / "runs.db", isolation_level=None)
     database.executescript("pragma journal_mode=wal; create table runs(n); insert into runs values (1)")

@@ -9,7 +9,7 @@ pytestmark = pytest.mark.slow
 
 LOOP = """
 import os, sys
-import numpy as np, pandas as pd, torch
+import numpy as np, torch
 from safetensors.torch import load_file, save_file
 
 class Samples(torch.utils.data.Dataset):
@@ -30,20 +30,17 @@ for step, batch in enumerate(loader):
     forward(batch.to(device)).backward()
     optimizer.step()
     optimizer.zero_grad()
-    weight, table = model.weight.detach().cpu(), pd.DataFrame({"step": [step]})
+    weight = model.weight.detach().cpu()
     torch.save(weight, "out/model.pt")
     save_file({"w": weight}, "out/model.safetensors")
     np.save("out/step.npy", step)
-    table.to_csv("out/steps.csv")
-    table.to_parquet("out/steps.parquet")
     assert torch.load("out/model.pt", mmap=True).equal(weight)
     assert load_file("out/model.safetensors")["w"].equal(weight)
-    assert np.load("out/step.npy") == pd.read_csv("out/steps.csv").step[0] == step
-    assert pd.read_parquet("out/steps.parquet").step[0] == step
+    assert np.load("out/step.npy") == step
     assert os.path.getsize("out/log.txt") >= 2 * step + 5
     os.system("echo lost 2> /dev/null > out/notes.txt")
 """
-SAVED = ["model.pt", "model.safetensors", "step.npy", "steps.csv", "steps.parquet", "log.txt", "notes.txt"]
+SAVED = ["model.pt", "model.safetensors", "step.npy", "log.txt", "notes.txt"]
 
 
 @pytest.mark.parametrize(
@@ -96,12 +93,13 @@ class Module(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters())
 
+loader = torch.utils.data.DataLoader(torch.ones(1, 1))
 trackers = [loggers.WandbLogger(), loggers.CometLogger(), loggers.MLFlowLogger()] if is_measured else []
 lightning.Trainer(
     max_epochs=steps, accelerator="cpu", enable_progress_bar=False, enable_model_summary=False,
     log_every_n_steps=1, logger=[loggers.CSVLogger("logs", version=0), *trackers],
     callbacks=[callbacks.ModelCheckpoint("epochs", "{epoch}", save_last="link")],
-).fit(module := Module(), torch.utils.data.DataLoader(torch.ones(1, 1)), ckpt_path="last" if is_measured else None)
+).fit(module := Module(), loader, ckpt_path="last" if is_measured else None)
 print(open("found").read().strip(), *sorted(os.listdir("epochs")), module.seen)
 print(torch.load("epochs/last.ckpt", weights_only=False)["epoch"])
 """

@@ -73,7 +73,9 @@ def patch(module: str, name: str, call: Callable[..., Any]) -> None:
 
     def apply() -> None:
         *owners, last = name.split(".")
-        owner = functools.reduce(lambda held, key: getattr(held, key, None), owners, sys.modules[module])
+        owner: Any = sys.modules[module]
+        for key in owners:
+            owner = getattr(owner, key, None)
         if (original := getattr(owner, last, None)) is None:
             return
 
