@@ -345,6 +345,11 @@ def test_the_start_of_an_epoch_is_told_from_the_other_batches(loops):
     assert [round(step.epoch_start_ms) for step in steps(loops["epochs"], "measured")] == [0, 350, 0, 0, 0]
 
 
+def test_a_stop_leaves_no_mode_behind(loops):
+    loop = loops["gpu_stopped_within_the_mode"]  # the harness checks the stack of modes
+    assert loop["returned"] == "stopped" and steps(loop)[-1].copies == {}
+
+
 def test_emulated_bf16_is_named(loops):
     (warning,) = said(loops["old_gpu_in_bf16"], "warning")
     assert "only emulates" in warning and said(loops["old_gpu_in_fp16"], "warning") == []

@@ -7,6 +7,8 @@ import sys
 
 from stepbench.spec.watch_protocol import Topic
 
+_encode = json.JSONEncoder(check_circular=False).encode  # the check slows every step's report
+
 
 class Channel:
     """Writes each message as a line of JSON. Nothing is buffered, so a crash loses no message."""
@@ -16,7 +18,7 @@ class Channel:
         os.set_inheritable(pipe, False)
 
     def send(self, topic: Topic, content: object = None) -> None:
-        line = json.dumps([topic, content]).encode() + b"\n"
+        line = _encode([topic, content]).encode() + b"\n"
         try:
             while line and self._pipe is not None:
                 line = line[os.write(self._pipe, line) :]

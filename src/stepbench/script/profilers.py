@@ -18,7 +18,7 @@ class BorrowedProfiler:
     """A profiler that starts in one hook and stops in another."""
 
     script_has_its_own: ClassVar[bool] = False
-    _running: ClassVar["BorrowedProfiler | None"] = None
+    running: ClassVar["BorrowedProfiler | None"] = None
     _is_creating: ClassVar[bool] = False
     _is_watching: ClassVar[bool] = False
 
@@ -49,13 +49,13 @@ class BorrowedProfiler:
 
     @classmethod
     def _stop_running(cls) -> None:
-        if cls._running:
-            cls._running.stop()
+        if cls.running:
+            cls.running.stop()
 
     def start(self, gpu_kernels: bool, **options: Any) -> bool:
         """Start profiling, unless another profiler is in the way."""
         cls = BorrowedProfiler
-        if cls.script_has_its_own or cls._running:
+        if cls.script_has_its_own or cls.running:
             return False
         cls._is_creating = True
         try:
@@ -64,13 +64,13 @@ class BorrowedProfiler:
             return False
         finally:
             cls._is_creating = False
-        cls._running, self._thread = self, threading.get_ident()
+        cls.running, self._thread = self, threading.get_ident()
         return True
 
     def stop(self) -> Any | None:
         """Return the finished profile, or None if it was not running or had to give way."""
         if self._profile is None or threading.get_ident() != self._thread:
             return None
-        profile, self._profile, BorrowedProfiler._running = self._profile, None, None
+        profile, self._profile, BorrowedProfiler.running = self._profile, None, None
         profile.__exit__(None, None, None)
         return profile

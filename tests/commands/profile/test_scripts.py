@@ -20,11 +20,9 @@ SCRIPT = Path(__file__).with_name("train.py")
 def profile(launcher, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
-    def profile_script(problem, length=20, on_gpu=False, **options):
-        if not on_gpu:
-            monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    def profile_script(problem, length=20, device="cpu", **options):
         options |= {"set": {"problem": problem}, "steps": 4}
-        request = make_request([f"{SCRIPT} {{problem}} {length}"], options, "profile")
+        request = make_request([f"{SCRIPT} {{problem}} {length} {device}"], options, "profile")
         results = ProfileStudy(request, Listener()).run(launcher)
         return results.rows[0], " ".join(rendered(results).split())
 
@@ -99,7 +97,7 @@ def test_what_does_not_apply_to_a_script_is_refused(options, message):
 
 @pytest.mark.gpu
 def test_on_a_gpu_the_kernels_copies_and_syncs_are_found(profile):
-    row, text = profile("loader", on_gpu=True)
+    row, text = profile("loader", device="cuda")
     print(text)
     assert "synchronisation" in diagnoses(row) and row.profile.unit == "kernel"
     assert {"forward", "backward", "optimizer", "other"} <= set(row.profile.by_phase)

@@ -6,8 +6,7 @@ import time
 import torch
 from torch import nn
 
-PROBLEM, STEPS = sys.argv[1], int(sys.argv[2])
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+PROBLEM, STEPS, DEVICE = sys.argv[1], int(sys.argv[2]), sys.argv[3]
 
 
 class Samples(torch.utils.data.Dataset):

@@ -189,6 +189,7 @@ def own_profiler():
 LOOPS = {
     "trainer": trainer,
     "trainer_eager_checkpointed": functools.partial(trainer, "eager", gradient_checkpointing=True),
+    "trainer_saving": functools.partial(trainer, save_strategy="steps", save_steps=4),
     "trl": trl,
     "trl_padding_free": functools.partial(trl, padding_free=True),
     "trl_padding_free_rounded": functools.partial(trl, padding_free=True, pad_to_multiple_of=64),

@@ -89,6 +89,12 @@ def test_trls_flops_differ_only_by_its_loss(loops, name):
     assert row_of(loops, name).flops_per_step == pytest.approx(loops["flops"]["llama"], rel=0.034)
 
 
+def test_a_trainers_checkpoint_counts_as_saving(loops):
+    saving, plain = row_of(loops, "trainer_saving").watch, row_of(loops, "trainer").watch
+    assert saving.saving_ms == pytest.approx(3 * saving.other_parts_ms["saving"]) and plain.saving_ms is None
+    assert {"zero_grad", "logging"} <= set(plain.other_parts_ms)
+
+
 def test_passes_that_differ_get_no_flops(loops):
     row = row_of(loops, "gan")
     assert row.flops_per_step is row.mfu is None and "different calls" in row.watch.why_no_flops

@@ -10,6 +10,7 @@ from loops.harness import (
     Descent,
     Event,
     Machine,
+    Net,
     X,
     batches,
     compute,
@@ -136,6 +137,17 @@ def gpu_many_small_functions():
         for _ in range(200):
             X.numel()
         wait_for_gpu()
+
+
+@loop(gpu=True, steps=2)
+def gpu_stopped_within_the_mode():
+    """The update by hand is noticed in backward(), which the mode has called."""
+    model = Net()
+    while True:
+        model(X).sum().backward()
+        with torch.no_grad():
+            model.layer.weight += 1
+        spend(1000)  # so that the mode can afford every step
 
 
 @loop(keep=False)

@@ -19,6 +19,12 @@ from stepbench.meters.profiler import Trace
 from stepbench.spec.job import Outcome
 from stepbench.spec.script_trace import ScriptTrace
 
+_HINTS = {
+    "optimizer_impl": "use the {} optimizer",
+    "attention": "use {} attention",
+    "precision": "train in {}",
+}
+
 
 class _ScriptCase(Case):
     """A script's step. `run` can try boost on it, and any other remedy is a change to the script."""
@@ -31,9 +37,11 @@ class _ScriptCase(Case):
             return run_command(self.row.model, own | {"compile": ("off", "step")})
         else:
             last = {axis: value[-1] for axis, value in changes.items() if isinstance(value, tuple)}
-            hint = changes.get("hint") or " ".join(f"use {axis} {value}" for axis, value in last.items())
+            hint = changes.get("hint") or ", ".join(
+                _HINTS.get(axis, f"use {axis} {{}}").format(value) for axis, value in last.items()
+            )
         command = run_command(self.row.model, own)
-        return f"{command}  # first, in the script: {hint.replace('_impl', '')}" if hint else command
+        return f"{command}  # first, in the script: {hint}" if hint else command
 
     def compare_with_larger_batch(self) -> str:
         return self.command(hint="use a larger batch")

@@ -26,7 +26,7 @@ def remedies(row: Row, watch: Watch) -> Iterator[str]:
     for place, found in enumerate(watch.bottlenecks[:_SHOWN]):
         opening = "Next is" if place else "The bottleneck is"
         yield f"{opening} {NAMES[found.cause]}: {_remedy(found, row, watch)}"
-        yield f"That would make training up to {speedup(found)} as fast."
+        yield f"That could make training up to {speedup(found)} as fast."
     if not watch.bottlenecks and watch.mean_ms.get("forward") is not None:
         yield "The bottleneck is the model's own step. stepbench profile shows where its time goes."
 

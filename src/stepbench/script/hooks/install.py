@@ -33,6 +33,8 @@ _ACTIVITIES = {
     "torch.distributed.checkpoint": {"save": "saving"},
     "safetensors": {"serialize_file": "saving"},
     "safetensors.torch": {"save_file": "saving"},
+    "transformers.modeling_utils": {"PreTrainedModel.save_pretrained": "saving"},
+    "lightning.pytorch.trainer.trainer": {"Trainer.save_checkpoint": "saving"},
     "tqdm": {"std.tqdm.refresh": "logging"},
     "wandb": {"Run.log": "logging"},
     "torch.utils.tensorboard": {"SummaryWriter.add_scalar": "logging"},

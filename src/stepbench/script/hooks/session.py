@@ -140,6 +140,7 @@ class Session:
         if self._active:
             self.guarded(self._finish)
             self.abandon()
+        self._observe_script(False)
 
     def stop_script(self) -> NoReturn:
         self._manual = None
@@ -425,6 +426,8 @@ class Session:
             self._timeline.running.kind = "unwatched"
             self._describe()
             self._timeline.begin(self._resumed())
+        if self._flops.is_finished and self._flops.on_segment in self._timeline.listeners:
+            self._timeline.listeners.remove(self._flops.on_segment)
         if self.after_step:
             self._observe_script(False)  # it may push modes of its own
             self.after_step(self._steps.counted, self._clock.gpu is not None)
@@ -447,6 +450,8 @@ class Session:
 
     def _watching(self) -> bool:
         """Whether the current event is real work of the training thread, and not tracing or graph capture."""
+        if not self._active and threading.get_ident() == self._thread:
+            self._observe_script(False)  # a mode stays on the stack if measuring ended while it ran
         return (
             self._active
             and threading.get_ident() == self._thread

@@ -61,6 +61,10 @@ class FlopProbe:
                 self._give_up("the script runs a profiler of its own")
         self._starts_pass = (self._starts_pass or ends_pass) and segment.kind != "call"
 
+    @property
+    def is_finished(self) -> bool:
+        return not (self._steps.warmup_left or self._segments)
+
     def cancel(self) -> None:
         if self._profiler.stop():
             self._segments = []

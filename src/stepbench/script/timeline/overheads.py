@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from stepbench.script.timeline.segments import Segment
+from stepbench.spec.watch_protocol import STEP_PHASES
+
+_AFTER = {phase: f"after {phase}" for phase in STEP_PHASES}
 
 
 def _sums() -> defaultdict[str, float]:
@@ -25,11 +28,11 @@ class Overheads:
 
     def add(self, segment: Segment, ms: float, after: str) -> None:
         """Add a segment that took `ms` of the step. `after` is the latest phase that was not other."""
-        place = f"after {after}" if segment.phase == "other" else str(segment.phase)
+        place = _AFTER[after] if segment.phase == "other" else str(segment.phase)
         # A GPU may still work on earlier kernels as the segment begins. Only its last `ms` then count.
-        idle_from, rest = max(0.0, segment.host_ms - ms), ms
+        rest = ms
         for name, began_ms, ended_ms in segment.activities:
-            own = min(rest, max(0.0, ended_ms - max(began_ms, idle_from)))
+            own = min(rest, max(0.0, ended_ms - max(began_ms, segment.host_ms - ms)))
             self.saving_ms += own if name == "saving" else 0.0
             if segment.phase == "other":
                 self.other[name] += own

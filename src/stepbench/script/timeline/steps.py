@@ -13,6 +13,7 @@ from stepbench.script.timeline.work import Work
 from stepbench.spec.watch_protocol import DEFAULT_WARMUP, STEP_PHASES, StepKind, StepReport
 
 MAX_UNCLASSIFIED = 2048  # so that the segments of a long evaluation do not pile up
+_PASSES = ("forward", "backward", "optimizer")
 _MAX_UPDATES = 10_000  # in one step: a script may make new optimizers for ever
 
 
@@ -146,10 +147,13 @@ class Steps:
                 interval.ms["no grad"] += ms
             if (segment.phase == "data" and segment.samples) or (segment.phase == "forward" and segment.grad):
                 interval.counted.append(segment)
-            self._overheads.add(segment, ms, self._latest_phase)
-            if segment.phase in STEP_PHASES[:-1]:
+            is_pass = segment.phase in _PASSES
+            if not is_pass or segment.copies or segment.waits or segment.activities:
+                self._overheads.add(segment, ms, self._latest_phase)
+            if is_pass or segment.phase == "data":
                 self._latest_phase = str(segment.phase)
-            self._report_complete()
+            if not interval.unknown:
+                self._report_complete()
         self._report_complete()
 
     def _report_complete(self) -> None:
@@ -179,6 +183,8 @@ def _report_of(
         work.loaded += segment.samples
         if segment.inputs:
             work.add_call(segment.inputs)
+    fields = work.fields() | overheads.fields(updates[-1].saw_transfers)
+    fields["passes"] = sum(update.accumulated for update in updates)
     return StepReport(
         kind,
         [ms.get(phase) for phase in STEP_PHASES],
@@ -187,6 +193,5 @@ def _report_of(
         ms.get("evaluation", 0.0),
         any(update.compiled for update in updates),
         *memory,
-        **work.fields() | {"passes": sum(update.accumulated for update in updates)},
-        **overheads.fields(updates[-1].saw_transfers),
+        **fields,
     )

@@ -74,9 +74,16 @@ class Work:
 
     def fields(self) -> dict[str, Any]:
         """The fields of a `StepReport`."""
-        names = ("rows", "tokens", "pairs", "elements", "calls", "shapes")
-        loaded, positions = 0 if self.is_packed else self.loaded, self.positions if self.has_mask else None
-        return {name: getattr(self, name) for name in names} | {"loaded": loaded, "positions": positions}
+        return {
+            "loaded": 0 if self.is_packed else self.loaded,
+            "rows": self.rows,
+            "tokens": self.tokens,
+            "positions": self.positions if self.has_mask else None,
+            "pairs": self.pairs,
+            "elements": self.elements,
+            "calls": self.calls,
+            "shapes": self.shapes,
+        }
 
 
 class _Traits(NamedTuple):
@@ -187,12 +194,13 @@ def _unwrapped(module: nn.Module) -> nn.Module:
 def _tensors_by_name(model: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Tensor]:
     """The call's plain tensors. A batch that is passed as one dict counts as its items."""
     names = _parameter_names(type(model))  # type: ignore[arg-type]
-    given = {names[at] if at < len(names) else str(at): value for at, value in enumerate(args)} | {**kwargs}
+    given = {names[at] if at < len(names) else str(at): value for at, value in enumerate(args)}
     found: dict[str, Any] = {}
-    for name, value in given.items():
-        found |= (
-            {str(key): item for key, item in value.items()} if isinstance(value, Mapping) else {name: value}
-        )
+    for name, value in (*given.items(), *kwargs.items()):
+        if type(value) is Tensor:
+            found[name] = value
+        elif isinstance(value, Mapping):
+            found |= {str(key): item for key, item in value.items()}
     return {name: t for name, t in found.items() if type(t) is Tensor and t.ndim and not t.is_nested}
 
 
