@@ -6,6 +6,7 @@ from transformers.integrations import sdpa_attention
 
 from stepbench import UsageError
 from stepbench.base.gpus import parse_gpu, target
+from stepbench.simulator.context import simulate_gpu
 from stepbench.simulator.device.cuda_stubs import stubbing_cuda
 
 
@@ -46,5 +47,5 @@ def test_the_hosts_accelerator_does_not_change_how_attention_is_called(flag, mon
     arguments = (mask, key, key)[: sdpa_attention.use_gqa_in_sdpa.__code__.co_argcount]
     on_cuda = sdpa_attention.use_gqa_in_sdpa(*arguments)
     monkeypatch.setattr(sdpa_attention, flag, True, raising=False)
-    with stubbing_cuda(target("l4", None)):
+    with simulate_gpu(target("l4", None)):
         assert sdpa_attention.use_gqa_in_sdpa(*arguments) == on_cuda

@@ -14,10 +14,10 @@ def script_notes(row: Row) -> Iterator[str]:
     if "simulated_updates" not in observed:
         return
     yield from map(_scan_note, observed["scans"])
-    if not any(scan["use"] == "training" for scan in observed["scans"]):
+    if "inputs" in observed and not any(scan["use"] == "training" for scan in observed["scans"]):
         yield (
             "the training batches come from no DataLoader, so no data was scanned. The largest that ran: "
-            f"{_shapes(observed.get('inputs', {}))}."
+            f"{_shapes(observed['inputs'])}."
         )
     each = f" of {observed['micro_batches']} micro-batches" if observed["micro_batches"] > 1 else ""
     evaluation = ", and its evaluation" if observed["evaluated"] else ". It was not seen to evaluate"

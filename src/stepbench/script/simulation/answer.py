@@ -184,7 +184,9 @@ def _doubts_about_data(seen: Seen, feeds: list[Feed]) -> Iterator[str]:
         if feed.trains and not feed.is_covered:
             yield "not all of the largest batches were seen to run beside the optimizer's state."
     if not any(feed.trains for feed in feeds):
-        if any(len(sizes) > 1 for sizes in seen.inputs.values()):
+        if not seen.inputs:
+            yield "the script uses neither a DataLoader nor a module, so its batches were not seen."
+        elif any(len(sizes) > 1 for sizes in seen.inputs.values()):
             yield "the batches vary in shape and come from no DataLoader, so a later one may be larger."
     elif len({inputs for _, inputs in seen.settled}) > 1:
         yield "the model's inputs vary in shape although the loader's batch does not, so they may get larger."
