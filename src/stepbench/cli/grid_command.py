@@ -25,12 +25,13 @@ class GridCli:
         command, models = self.command, self.command.metavars.get("models", "MODEL...")
         parser.usage = f"stepbench {command.name} {models} [axes] [settings]"
         parser.epilog = f"example: {command.example}" if command.example else None
+        script = '"train.py --flag {key}", ' if command.takes_scripts else ""
         parser.add_argument(
             "models",
             nargs="*",
             metavar="MODEL",
             help="a preset, a Hub id, a model folder, a config.json, hf:Class, timm:name, torchbench:name, "
-            "file.py:function, @file or @suite:name",
+            f"file.py:function, {script}@file or @suite:name",
         )
         axes = parser.add_argument_group("axes", command.axes_help)
         for name in command.axes:

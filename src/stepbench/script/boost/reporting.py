@@ -149,5 +149,5 @@ class StepReporter:
             for call in calls:
                 work.add_call(call)
             phases = [ms if phase == "other" else None for phase in STEP_PHASES]
-            fields = work.fields() | {"saving_ms": saving_ms}
+            fields: dict[str, Any] = work.fields() | {"saving_ms": saving_ms}
             self._send("step", StepReport(kind, phases, 0.0, 0.0, 0.0, False, *gauges, **fields))

@@ -168,8 +168,8 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
     if boosted := report.received.get("boosted"):
         own = Row.model_validate(boosted)
         if not own.observed.get("techniques"):
-            reason = own.boost.reason if own.boost else None
-            return Outcome(status="unsupported", reason=f"boost ran the script as written: {reason}.")
+            why = own.boost.reason if own.boost else None
+            return Outcome(status="unsupported", reason=f"boost ran the script as written: {why}.")
         row.observed |= {"techniques": own.observed["techniques"], "left_out": own.observed["left_out"]}
         row.check, row.compilation = own.check, Compilation(graphs=0, graph_breaks=0)
         watch.mean_ms, watch.shares, row.other_ms, row.processes[0].other_ms = {}, {}, None, None
