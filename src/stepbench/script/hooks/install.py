@@ -15,6 +15,7 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from stepbench.compat import dynamo_hooks, patch_points
+from stepbench.compat.modules import CALL_METHOD, COMPILED_CALL, PLAIN_CALL
 from stepbench.script.hooks.session import CompiledFunction, Leave, Session
 from stepbench.script.imports import after_import
 from stepbench.script.profilers import BorrowedProfiler
@@ -136,6 +137,7 @@ class _ClosureProxy:
 def _hook_modules(session: Session) -> None:
     """Wrap `nn.Module.__call__`. Only outermost calls reach the session, so nested calls stay cheap."""
     original = torch.nn.Module.__call__
+    is_torchs_own = original is PLAIN_CALL
     outermost = _watched(
         session, original, lambda args, kwargs: session.enter_module(args[0], args[1:], kwargs)
     )
@@ -145,7 +147,13 @@ def _hook_modules(session: Session) -> None:
         if is_dynamo_compiling():
             return original(self, *args, **kwargs)
         try:
-            return (original if session.ignores_modules else outermost)(self, *args, **kwargs)
+            if not session.ignores_modules:
+                return outermost(self, *args, **kwargs)
+            if not is_torchs_own:
+                return original(self, *args, **kwargs)
+            # All that `original` does. This frame then takes the place of its own, and adds almost no time.
+            compiled = getattr(self, COMPILED_CALL)
+            return (getattr(self, CALL_METHOD) if compiled is None else compiled)(*args, **kwargs)
         except BaseException as error:
             session.guarded(_failed, session, None, error)
             raise
