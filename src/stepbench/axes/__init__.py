@@ -26,7 +26,7 @@ from stepbench.axes import (
 )
 from stepbench.axes.base import EVERYTHING, Axis
 from stepbench.base.redaction import masked
-from stepbench.base.script_command import is_script
+from stepbench.base.script_command import is_script, without_arguments
 
 if TYPE_CHECKING:
     from stepbench.results.row import Variant
@@ -72,7 +72,7 @@ def row_id(model: str, variant: Variant) -> str:
     chosen = {name: value for name, value in variant.items() if value not in (None, AXES[name].default)}
     model, chosen = masked(model), masked(chosen)
     digest = hashlib.sha256(json.dumps([model, chosen], sort_keys=True).encode()).hexdigest()
-    stem = id_stem(model) or "model"
+    stem = id_stem(without_arguments(model)) or "model"
     return f"{stem}-{digest[:10]}"
 
 

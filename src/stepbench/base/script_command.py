@@ -17,6 +17,11 @@ def is_script(model: str) -> bool:
     return bool(_SCRIPT.fullmatch(model))
 
 
+def without_arguments(model: str) -> str:
+    """A script's path. Any other MODEL stays as it is."""
+    return found[2] if (found := _SCRIPT.fullmatch(model)) else model
+
+
 def split(model: str) -> tuple[str, list[str]]:
     """The script's path and its arguments. Quotes group words as in a shell, and nothing is expanded."""
     found = _SCRIPT.fullmatch(model)

@@ -15,6 +15,7 @@ from pydantic import BaseModel
 from stepbench.axes import id_stem
 from stepbench.base.quotes import WITHHELD, without_quotes
 from stepbench.base.redaction import without_secrets
+from stepbench.base.script_command import without_arguments
 from stepbench.results.results import Results
 
 _RAW_FIELDS = ("log", "graph_break_reasons")  # these hold only raw text
@@ -59,8 +60,8 @@ def shareable_together(
     if not paths:
         return shared, list(files)
     short = _shortened(paths)
-    rows = (row for results in shared for row in results.rows if absolute.match(row.model))
-    ids = {row.id: _without_folders(row.id, row.model) for row in rows}
+    models = {row.id: without_arguments(row.model) for results in shared for row in results.rows}
+    ids = {key: _without_folders(key, model) for key, model in models.items() if absolute.match(model)}
 
     @functools.cache
     def shorten(text: str, field: str) -> str:

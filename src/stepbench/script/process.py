@@ -8,6 +8,7 @@ import traceback
 from typing import TYPE_CHECKING
 
 from stepbench.base.errors import summary
+from stepbench.base.folders import imported_user_files
 from stepbench.script.boost import lifetime
 from stepbench.script.channel import Channel
 from stepbench.script.imports import after_import
@@ -121,6 +122,5 @@ class _Process:
             self._reporter.finish()
             self._channel.send("boosted", self._boost.results().rows[-1].model_dump(mode="json"))
         error = getattr(sys, "last_value", None)
-        self._channel.send(
-            "ended", {"exception": error and summary(error, 200), "torch": "torch" in sys.modules}
-        )
+        ending = {"exception": error and summary(error, 200), "torch": "torch" in sys.modules}
+        self._channel.send("ended", ending | {"imported": imported_user_files()})

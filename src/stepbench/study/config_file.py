@@ -11,6 +11,7 @@ from stepbench.base import parse
 from stepbench.base.errors import UsageError, summary, unknown
 from stepbench.base.files import read_text
 from stepbench.base.limits import DEEPEST, MAX_YAML_VALUES, TYPED_FILE_BYTES, BeyondLimit, too_deep
+from stepbench.base.script_command import value_of
 
 _TAG = "tag:yaml.org,2002:"
 
@@ -31,11 +32,14 @@ _Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?(0|[1-9][0-9_]*)$"
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(f"{parse.FRACTION}$"), "+-.0123456789")
 
 
-def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
-    """Return the file's options by their Python names. A key that is not in `known` is a usage error."""
+def read_config(path: Path, known: Collection[str], set_as_typed: bool = False) -> dict[str, Any]:
+    """Return the file's options by their Python names. A key that is not in `known` is a usage error.
+
+    With `set_as_typed`, values of `set` such as `no` and `1.10` stay text, as a script must get them.
+    """
     if not (text := read_text(path, TYPED_FILE_BYTES)).strip():
         raise UsageError(f"{path} is empty.")
-    content = _parse(text, path)
+    content = _parse(text, path, set_as_typed)
     if not isinstance(content, dict):
         raise UsageError(f"{path} must hold lines of the form `batch: [4, 8]`.")
     options = {}
@@ -51,13 +55,15 @@ def read_config(path: Path, known: Collection[str]) -> dict[str, Any]:
     return options
 
 
-def _parse(text: str, path: Path) -> object:
+def _parse(text: str, path: Path, set_as_typed: bool) -> object:
     """Parse YAML, and turn any failure into a `UsageError`."""
     try:
         loader = _Loader(text)
         if (root := loader.get_single_node()) is None:
             return {}
         _require_within_limits(root, path)
+        if set_as_typed:
+            _keep_set_as_typed(root)
         return loader.construct_document(root)
     except UsageError:
         raise
@@ -71,6 +77,15 @@ def _parse(text: str, path: Path) -> object:
         raise UsageError(f"{path}{line} is not valid YAML: {cause}.{hint}") from None
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # as from `!!int x`
         raise UsageError(f"{path} is not valid YAML: {summary(error, 300)}") from None
+
+
+def _keep_set_as_typed(root: yaml.Node) -> None:
+    for key, given in root.value:
+        if str(key.value).strip("-").lower() == "set" and isinstance(given, yaml.MappingNode):
+            for _, values in given.value:
+                for node in values.value if isinstance(values, yaml.SequenceNode) else [values]:
+                    if isinstance(node, yaml.ScalarNode) and isinstance(value_of(node.value), str):
+                        node.tag = f"{_TAG}str"
 
 
 def _require_within_limits(root: yaml.Node, path: Path) -> None:

@@ -12,6 +12,7 @@ from stepbench.axes.base import KeyedAxis
 from stepbench.base import gpus, parse, script_command
 from stepbench.base.errors import UsageError, unknown
 from stepbench.base.limits import require_small_grid
+from stepbench.base.redaction import masked
 from stepbench.spec.model_list import expand
 from stepbench.spec.model_spec import ModelSpec
 from stepbench.spec.settings import SETTINGS, Settings, flag
@@ -99,6 +100,8 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
     request = Request(command, specs, axes, Settings(**settings), auto_batch, tuple(map(str, models)))
     if request.has_scripts:
         if "set" in merged:  # a script gets each value as it was typed
+            if config is not None:
+                in_file = read_config(parse.path(config), ["models", *known], set_as_typed=True)
             by_source = (source["set"] for source in (in_file, given) if "set" in source)
             typed = [parse.assignments(raw, script_command.value_of) for raw in by_source]
             axes["set"] = AXES["set"].values({key: found[key] for found in typed for key in found})
@@ -116,7 +119,7 @@ def make_request(models: Sequence[object], options: Mapping[str, Any], command: 
 def _require_fit_for_scripts(request: Request) -> None:
     """Reject what a script decides for itself, and a `{key}` that has no value."""
     scripts = [spec for spec in request.models if spec.kind == "script"]
-    name = script_command.split(scripts[0].name)[0]
+    name = script_command.without_arguments(scripts[0].name)
     if not request.command.takes_scripts:
         raise UsageError(
             f"{request.command.name} takes no training script. Name the function that builds the model, "
@@ -139,6 +142,14 @@ def _require_fit_for_scripts(request: Request) -> None:
             if key not in request.values("set")[0]:
                 remedy = f"Add --set {key}=A,B, or write {{{{{key}}}}} for the text itself."
                 raise UsageError(f"{{{key}}} has no value. {remedy}")
+        for values in request.values("set"):
+            words = script_command.filled(spec.arguments, masked(values))
+            for word, given, hidden in zip(spec.arguments, words, masked(words), strict=True):
+                if hidden != given and (keys := script_command.keys_in([word])):
+                    raise UsageError(
+                        f"{{{keys[0]}}} stands for a secret, which --set would save. Write it "
+                        "among the script's arguments, where it is hidden, or pass it in the environment."
+                    )
 
 
 def _forbid_overwriting_models(request: Request) -> None:

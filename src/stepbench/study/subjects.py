@@ -10,13 +10,15 @@ from typing import Protocol
 from stepbench.axes import AXES
 from stepbench.base import script_command
 from stepbench.base.errors import NotForThisModel, UnsupportedError, UsageError
+from stepbench.base.files import short_digest
 from stepbench.results.row import Variant
 from stepbench.spec.job import Context, Described, Facts, ModelFacts, ModelJob, Outcome, RowJob
 from stepbench.spec.model_spec import ModelSpec
 from stepbench.spec.settings import flag
 from stepbench.study.launcher import Launcher
 from stepbench.study.request import Request
-from stepbench.study.script.trial import digest_of, run_trial
+from stepbench.study.script import sources
+from stepbench.study.script.trial import run_trial
 
 Variants = Iterator[tuple[Variant, Outcome | None]]  # each with its failure, if it is known not to run
 
@@ -74,7 +76,9 @@ class TrainingScript:
 
     def describe(self, spec: ModelSpec, request: Request, launcher: Launcher, timeout: float) -> Outcome:
         keys = script_command.keys_in(spec.arguments)
-        own = ModelFacts(defaults={}, set_keys=keys, digest=digest_of(spec.location))
+        named = {file for values in request.values("set") for file in sources.named_files(spec, values)}
+        digest = short_digest(repr(sources.digests(sorted(named), spec.location)).encode())
+        own = ModelFacts(defaults={}, set_keys=keys, digest=digest)
         return Outcome(described=Described(spec=spec, facts=[own] * len(request.values("set")), imported=[]))
 
     def variants(self, spec: ModelSpec, own: list[ModelFacts], request: Request, facts: Facts) -> Variants:

@@ -125,6 +125,22 @@ def test_a_loop_without_a_loader_that_evaluates_before_its_first_update(estimate
     assert memory.at_peak["temporaries"] > input_and_output
 
 
+@slow
+def test_a_check_of_shapes_does_not_stand_for_an_evaluation_in_another_folder(
+    estimate, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    for folder in ("scripts", "library"):
+        (tmp_path / folder).mkdir()
+    (tmp_path / "library" / "metrics.py").write_text("def score(model):\n    model.eval()\n")
+    header = "import sys; sys.path.append('library'); import metrics"
+    (tmp_path / "scripts" / "train.py").write_text(
+        header + textwrap.dedent(LOOP.format(device="cuda", rows=1))
+    )
+    (row,) = estimate("scripts/train.py", gpu="rtx-4090", scan_time=1).rows
+    assert row.fits is None and "metrics.py:2 looks like evaluation" in row.observed["doubts"][0]
+
+
 @pytest.mark.parametrize(
     ("source", "options", "status", "cause"),
     [

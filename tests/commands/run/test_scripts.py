@@ -3,6 +3,7 @@
 import shlex
 
 import pytest
+import torch
 from helpers import make_request, rendered
 from protecting import contents
 
@@ -11,7 +12,9 @@ from stepbench import UsageError
 from stepbench.base import script_command
 from stepbench.commands.diff.diff import Limits, diff
 from stepbench.report.labels import command_of
+from stepbench.report.sharing import shareable
 from stepbench.results.consistency import problems
+from stepbench.script.timeline.work import InputReader, Work
 from stepbench.spec.watch_protocol import StepReport
 from stepbench.study.script.trial import _without_rare_saves
 
@@ -75,7 +78,7 @@ def test_settings_are_compared_by_throughput_and_can_be_resumed(project, tmp_pat
 def test_each_way_to_fail_gives_a_row_with_the_cause(project):
     scripts = {
         "raises.py": ("raise ValueError('no data')", "error", "ValueError: no data"),
-        "exits.py": ("raise SystemExit(3)", "error", "status 3"),
+        "exits.py": ("raise SystemExit('no GPU')", "error", "status 1. Output: no GPU"),
         "asks.py": ("input('sure?')", "error", "asks for input"),
         "idle.py": ("print('nothing')", "error", "never stepped an optimizer"),
         "full.py": ("raise MemoryError", "oom", "out of memory"),
@@ -126,6 +129,7 @@ def test_a_boosted_row_has_the_check_and_counts_the_same_work(project, monkeypat
         ("run", ["train.py"], {"seed": 1}, "--seed is for the script"),
         ("run", ["train.py"], {"compile": "default"}, "off and step"),
         ("run", ["train.py {b}"], {}, r"\{b\} has no value"),
+        ("run", ["train.py --hf_token {t}"], {"set": "t=abcdefgh12345"}, "stands for a secret"),
         ("run", ["train.py 'open"], {}, "no closing quotation"),
         ("run", ["train.py", "gpt2"], {}, "separate commands"),
         ("run", ["python train.py"], {}, "without python"),
@@ -143,6 +147,50 @@ def test_what_cannot_apply_to_a_script_is_refused_with_the_remedy(project, comma
 def test_a_value_reaches_the_script_as_it_was_typed(project, typed):
     (values,) = make_request(["train.py --x={v} {{v}}"], {"set": f"v={typed}"}).values("set")
     assert script_command.filled(["--x={v}", "{{v}}"], values) == [f"--x={typed}", "{v}"]
+
+
+def test_a_config_files_values_reach_the_script_as_they_were_typed(project):
+    (project / "c.yaml").write_text("model: train.py {v}\nset:\n  v: [no, true, 1.10, 16, {a: true}]\n")
+    given = [
+        script_command.filled(["{v}"], v)[0] for v in make_request([], {"config": "c.yaml"}).values("set")
+    ]
+    assert given == ["no", "true", "1.10", "16", '{"a": true}']
+
+
+def test_a_shared_report_has_no_folder_from_a_scripts_path_or_arguments(project):
+    (project / "fails.py").write_text("raise SystemExit('private words')")
+    results = stepbench.run(f"{project}/fails.py --data=/home/someone/data/x.bin", progress=False)
+    text = shareable(results).model_dump_json()
+    assert not any(word in text for word in ("someone", project.parent.name[:8], "private words")), text
+
+
+@pytest.mark.slow
+def test_rounds_of_different_code_are_never_pooled(project, tmp_path):
+    (project / "train.py").write_text(f"import sys, parts\nsys.argv.pop()\n{TRAIN}")
+    options = {"steps": 3, "out": tmp_path / "r.json", "resume": True, "progress": False}
+
+    def resumed(name, text, rounds):
+        (project / name).write_text(text)
+        return stepbench.run("train.py 2 --config=c.yaml", rounds=rounds, **options).rows[0]
+
+    (project / "parts.py").write_text("WIDTH = 1")
+    first = resumed("c.yaml", "width: 1", rounds=1)
+    assert resumed("c.yaml", "width: 2", rounds=1).processes != first.processes
+    assert "edited between rounds" in resumed("parts.py", "WIDTH = 22", rounds=2).reason
+
+
+@pytest.mark.parametrize(
+    ("rows", "tokens"),
+    [
+        ([[5, 6, 0, 0, 0, 0], [5, 6, 7, 8, 9, 0], [5, 6, 7, 8, 9, 9]], 13),
+        ([[3, 3, 3, 3, 5, 6], [3, 5, 6, 7, 8, 9]], 7),
+        ([[5, 6, 7, 7, 7, 8], [1, 1, 1, 1, 1, 1]], 12),
+    ],
+)
+def test_padding_is_no_work_whatever_its_mask_is_called(rows, tokens):
+    ids, work = torch.tensor(rows), Work()
+    work.add_call(InputReader().read(torch.nn.Embedding(10, 2), [ids], {"src_key_padding_mask": ids == 0}))
+    assert (work.tokens, work.rows) == (tokens, len(rows))
 
 
 @pytest.mark.parametrize(("saving", "kept"), [({1}, 5), ({0, 2, 4}, 7), ({6}, 6)])

@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from stepbench.base.script_command import is_script, split
+from stepbench.base.script_command import is_script, without_arguments
 from stepbench.results.results import Results
 from stepbench.results.row import Row
 
@@ -71,7 +71,7 @@ def _search_key(row: Row, results: Results) -> str:
     That value is part of the row's id, so a better answer would otherwise count as a missing row.
     """
     if is_script(row.model) and len(results.rows) == 1:  # two settings of one script
-        return split(row.model)[0]
+        return without_arguments(row.model)
     for search, found in _FOUND_BY.items():
         if results.settings.get(search) and getattr(row, search) in (0, row.variant.get(found[0])):
             # An axis that does not apply is None, and a file from before that axis lacks it.

@@ -1,21 +1,20 @@
 """Run the user's script on the simulated GPU, in a process that can change none of their files."""
 
 import time
-from pathlib import Path
 from typing import Any
 
 from stepbench.base.gpus import Target
 from stepbench.base.redaction import without_secrets
 from stepbench.results.row import Row
 from stepbench.spec.job import Outcome, RowJob, abrupt_end
-from stepbench.spec.protocol import LOG_FILE
 from stepbench.spec.settings import Settings
 from stepbench.spec.simulation_orders import SimulationOrders
 from stepbench.spec.watch_protocol import SIMULATION_ORDERS
 from stepbench.study.grid import Planned
-from stepbench.study.launcher import Launcher, log_tail
+from stepbench.study.launcher import Launcher
+from stepbench.study.script import sources
 from stepbench.study.script.protection import protected
-from stepbench.study.script.trial import Trial, digest_of, failure_of
+from stepbench.study.script.trial import Trial, add_log, failure_of
 
 # No real GPU is touched, even where there is one. Each process that imports torch sees these.
 _WITHOUT_GPU = {"CUDA_VISIBLE_DEVICES": ""}
@@ -34,7 +33,9 @@ def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, targ
     eager = entry.variant | {"compile": "off"}  # boost's own memory cannot be simulated
     job = RowJob(task="", settings=settings, id=entry.id, model=entry.model, variant=eager, inspect=False)
     blank = entry.blank_row("estimated")
-    blank.observed["source_files"] = {Path(entry.model.location).name: digest_of(entry.model.location)}
+    blank.observed["source_files"] = sources.digests(
+        sources.named_files(job.model, eager["set"]), job.model.location
+    )
     orders = SimulationOrders(target=target, scan_s=settings.scan_time, row=blank)
     received: dict[str, Any] = {}
     ends = time.monotonic() + settings.timeout
@@ -53,7 +54,7 @@ def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, targ
             outcome = _outcome(received, trial.run(received.__setitem__, check_time))
         except _TimedOut:
             outcome = _timed_out(received, settings.timeout)
-        outcome.log = log_tail(folder / LOG_FILE) or None
+        add_log(outcome, folder)
     hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
     if outcome.row is None:
         return entry.failed(hidden[1]).blank_row("estimated")

@@ -46,7 +46,7 @@ def work_notes(row: Row, watch: Watch) -> Iterator[tuple[str, str]]:
     if (padding := row.observed.get("padding")) is not None:
         yield "padding", f"{percent(padding)} of the positions. They do not count as tokens."
     elif row.tokens_per_s:
-        yield "padding", "the model got no attention_mask, so any padding counts as tokens."
+        yield "padding", "none was seen: no attention_mask, and no row that ends in a run of one id."
     if inputs := row.observed.get("inputs"):
         by_shape = grouped(("×".join(map(str, shape)), name) for name, shape in inputs.items())
         shapes = (f"{', '.join(names)} {shape}" for shape, names in by_shape.items())

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from stepbench.base.folders import LIBRARIES, OUR_FOLDER
+from stepbench.base.folders import imported_user_files
 
 _OF_TRAINERS = frozenset({"evaluate", "predict", "validate", "test"})
 _EVALUATING = _OF_TRAINERS | {"eval"}
@@ -47,19 +47,10 @@ def _method(node: ast.AST) -> str | None:
     return getattr(node.func, "attr", None) if isinstance(node, ast.Call) else None
 
 
-def _own_files() -> Iterator[str]:
-    """Yield the script, and the modules that it has imported from its own folder."""
+def _own_files() -> list[str]:
+    """Return the script and the user's modules. At exit, Python no longer names the script's file."""
     script = sys.modules["__main__"].__dict__.get("__file__") or str(Path(sys.argv[0]).absolute())
-    yield script
-    folder = f"{Path(script).parent}/"
-    for module in list(sys.modules.values()):
-        file = getattr(module, "__dict__", {}).get("__file__")
-        if (
-            isinstance(file, str)
-            and file.startswith(folder)
-            and not file.startswith((*LIBRARIES, OUR_FOLDER))
-        ):
-            yield file
+    return list(dict.fromkeys([script, *imported_user_files()]))
 
 
 def _sites(file: str) -> Iterator[ast.expr | ast.stmt]:

@@ -209,7 +209,8 @@ class Session(answer.Seen):
         for loader in self._loaders if was_cut else ():
             if _rows(loader) > evaluated and not any(loader.dataset is other.dataset for other in used):
                 pending.append(f"a DataLoader with batches of {_rows(loader):,} was never used")
-        line = None if self._saw_eval_mode else self._sites.first_unreached(of_trainers=False)
+        # A pass in eval mode without a loader may be only a check of shapes, or a sample.
+        line = None if self._saw_eval_mode and evaluated else self._sites.first_unreached(of_trainers=False)
         if was_cut and (self.has_trainer or not self._saw_eval_mode):
             line = line or self._sites.first_unreached(of_trainers=True)
         if line:

@@ -18,6 +18,7 @@ _IDS, _MASK, _POSITIONS = "input_ids", "attention_mask", "position_ids"
 _IGNORED_LABEL = -100
 _TOKEN_DTYPES = (torch.int64, torch.int32)
 _MAX_DEPTH = 3
+_SHORTEST_PADDING = 4  # text seldom repeats one token so often
 
 
 @dataclass(slots=True)
@@ -29,7 +30,7 @@ class CallInputs:
     elements: int  # of the token ids, or else of the first tensor
     rows: int | None = None  # if the first dimension is sure to be the batch
     ids: tuple[int, int] | None = None  # the shape of the token ids
-    # Gives each example's real length. From a GPU, its tensors arrive once the call's first kernels have run.
+    # Gives each example's real length, or None. From a GPU, its tensors arrive with the call's first kernels.
     lengths: Callable[[], Any] | None = None
     is_packed: bool = False
 
@@ -60,8 +61,8 @@ class Work:
             return
         self.elements += inputs.elements
         self.positions += inputs.elements if inputs.ids else 0
-        if inputs.lengths:
-            lengths, self.has_mask = inputs.lengths(), True
+        if inputs.lengths and (lengths := inputs.lengths()) is not None:
+            self.has_mask = True
             self.rows += len(lengths)
             self.is_packed |= inputs.is_packed and len(lengths) > (inputs.rows or 0)
             self.tokens += int(lengths.sum())
@@ -111,6 +112,9 @@ class InputReader:
                 alike = {name: t for name, t in named.items() if t.shape == first.shape and _is_readable(t)}
                 inputs.lengths = _lengths(alike) if _MASK in alike or _MASK not in named else None
                 inputs.is_packed = _MASK not in named
+                is_batch_first = _IDS in named or traits.is_batch_first
+                if not inputs.lengths and is_batch_first and _is_readable(first):
+                    inputs.lengths = functools.partial(_lengths_by_runs, _on_host(first))
             if _IDS in named or first.ndim >= 4 or (first.ndim >= 2 and traits.is_batch_first):
                 inputs.rows = len(first)
         return inputs
@@ -140,6 +144,18 @@ def _lengths(named: Mapping[str, Tensor]) -> Callable[[], Any] | None:
     if _POSITIONS in named:
         positions, labels = _on_host(named[_POSITIONS]), named.get("labels")
         return functools.partial(_packed_lengths, positions, None if labels is None else _on_host(labels))
+    return None
+
+
+def _lengths_by_runs(ids: Any) -> Any | None:
+    """The rows' lengths without the run of one id that pads them, or None if no row has such a run.
+
+    A model may get its mask under any name and in any form, or none at all.
+    """
+    for rows in (ids[:, ::-1], ids) if ids.size else ():  # padded on the right, or on the left
+        runs = (rows != rows[:, :1]).argmax(axis=1)  # 0 for a row that has one id throughout
+        if runs.max() >= _SHORTEST_PADDING:
+            return rows.shape[1] - runs * (rows[:, 0] == rows[runs.argmax(), 0])
     return None
 
 

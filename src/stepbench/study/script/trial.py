@@ -1,7 +1,6 @@
 """One process of a script's row: a few steps, in which the script can change none of the user's files."""
 
 import contextlib
-import hashlib
 import os
 import re
 import shutil
@@ -13,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from stepbench.base import script_command
+from stepbench.base.quotes import quoted
 from stepbench.base.redaction import without_secrets
 from stepbench.results.row import Compilation, Row
 from stepbench.spec.job import Outcome, RowJob, abrupt_end
@@ -20,6 +20,7 @@ from stepbench.spec.protocol import INSIDE_WORKER, LOG_FILE
 from stepbench.spec.torchrun import RANK_VARIABLES
 from stepbench.spec.watch_protocol import StepReport
 from stepbench.study.launcher import Launcher, OutOfTime, log_tail
+from stepbench.study.script import sources
 from stepbench.study.script.process import Script
 from stepbench.study.script.protection import REFUSAL_HINT, protected
 from stepbench.study.script.row import ScriptRow
@@ -29,6 +30,7 @@ _NEW_SHAPES = (
     "each new shape of batch costs a cuDNN plan, and a script's first steps meet the most. "
     "For the speed of a long run, raise --warmup."
 )
+_EXITED = "the script exited with status"
 _FEWEST_STEPS = 3  # of a script that ends before all its steps are measured
 
 
@@ -82,7 +84,8 @@ def run_trial(job: RowJob, launcher: Launcher, timeout: float, trace: Path | Non
 
     With `trace`, it also leaves a `ScriptTrace` in that file, and the row's variant says how it trains.
     """
-    digest, ends = digest_of(job.model.location), time.monotonic() + timeout
+    script, ends = job.model.location, time.monotonic() + timeout
+    named = sources.digests(sources.named_files(job.model, job.variant["set"]), script)
 
     def check_time() -> None:
         if time.monotonic() >= launcher.deadline:
@@ -112,9 +115,10 @@ def run_trial(job: RowJob, launcher: Launcher, timeout: float, trace: Path | Non
                 shutil.move(written, trace)
                 row.variant = row.variant | report.described.get("variant", {})
             row.processes[0].cold = job.cold
-            row.observed["source_files"] = {Path(job.model.location).name: digest}
+            imported = report.received.get("ended", {}).get("imported", [])
+            row.observed["source_files"] = sources.digests(imported, script) | named
             return outcome
-        outcome.log = log_tail(folder / LOG_FILE) or None
+        add_log(outcome, folder)
     hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
     return hidden[1]  # type: ignore[no-any-return]
 
@@ -134,10 +138,11 @@ def _without_rare_saves(messages: list[_Message], wanted: int) -> list[_Message]
     return [left_out.get(at, message) for at, message in enumerate(messages)]
 
 
-def digest_of(script: str) -> str:
-    with contextlib.suppress(OSError):  # the row then fails, with Python's message
-        return hashlib.sha256(Path(script).read_bytes()).hexdigest()[:16]
-    return ""
+def add_log(outcome: Outcome, folder: Path) -> None:
+    """Add the end of the script's output. Its last line explains an exit without an exception."""
+    outcome.log = log_tail(folder / LOG_FILE) or None
+    if outcome.log and outcome.log.strip() and outcome.reason and outcome.reason.startswith(_EXITED):
+        outcome.reason += f" {quoted('Output', outcome.log.strip().splitlines()[-1][:200])}"
 
 
 def _where_it_hung(row: Row, timeout: float) -> str:
@@ -180,7 +185,7 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
 
 def failure_of(exception: str | None, status: int) -> Outcome:
     if exception is None:
-        return Outcome(status="error", reason=f"the script exited with status {status}. Its output says why.")
+        return Outcome(status="error", reason=f"{_EXITED} {status}.")
     if re.match(r"(\w+\.)*(OutOfMemoryError|MemoryError)\b", exception):
         return Outcome(status="oom", reason=f"the script ran out of memory: {exception}")
     if exception.startswith("EOFError") and "reading a line" in exception:
