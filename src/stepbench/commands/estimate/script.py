@@ -34,7 +34,7 @@ def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, targ
     job = RowJob(task="", settings=settings, id=entry.id, model=entry.model, variant=eager, inspect=False)
     blank = entry.blank_row("estimated")
     blank.observed["source_files"] = sources.digests(
-        sources.named_files(job.model, eager["set"]), job.model.location
+        sources.named_files(job.model, job.variant["set"]), job.model.location
     )
     orders = SimulationOrders(target=target, scan_s=settings.scan_time, row=blank)
     received: dict[str, Any] = {}
