@@ -22,7 +22,7 @@ class NoRowMayStart(Listener):
     [
         ("gtp2", {}, "Did you mean 'gpt2'"),
         ("./missing", {}, "does not exist"),
-        (user("linear").removesuffix(":linear"), {}, "name the function"),
+        (user("linear").removesuffix(":linear"), {}, "for the script to decide"),
         (user("linaer"), {}, "Did you mean 'linear'"),
         ("no_such_package.models:build", {}, "No module named 'no_such_package'"),
         (user("needs_argument"), {}, "--set depth=VALUE"),

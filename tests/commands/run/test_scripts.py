@@ -81,6 +81,7 @@ def test_each_way_to_fail_gives_a_row_with_the_cause(project):
         "exits.py": ("raise SystemExit('no GPU')", "error", "status 1. Output: no GPU"),
         "asks.py": ("input('sure?')", "error", "asks for input"),
         "idle.py": ("print('nothing')", "error", "never stepped an optimizer"),
+        "model.py": ("def build(): pass", "error", "as in file.py:build"),
         "full.py": ("raise MemoryError", "oom", "out of memory"),
         "killed.py": ("import os; os.kill(os.getpid(), 9)", "crashed", "SIGKILL"),
         "hangs.py": ("import time; time.sleep(99)", "timeout", "before its first step"),

@@ -23,7 +23,11 @@ def watched(folder, *names, environment):
 @pytest.fixture(scope="module")
 def loops(tmp_path_factory):
     pytest.importorskip("trl")
-    return watched(tmp_path_factory.mktemp("loops"), environment={"CUDA_VISIBLE_DEVICES": ""})
+    environment = {
+        "CUDA_VISIBLE_DEVICES": "",
+        "TQDM_MININTERVAL": "0",
+    }  # so that the bar is drawn in each step
+    return watched(tmp_path_factory.mktemp("loops"), environment=environment)
 
 
 def row_of(loops, name):

@@ -31,6 +31,7 @@ _NEW_SHAPES = (
     "For the speed of a long run, raise --warmup."
 )
 _EXITED = "the script exited with status"
+_NAME_THE_FUNCTION = "If a function in it builds the model, name that, as in file.py:build."
 _FEWEST_STEPS = 3  # of a script that ends before all its steps are measured
 
 
@@ -161,7 +162,9 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
     if watch.ending == "failed" and watch.steps < wanted:
         return failure_of(watch.exception, status)
     if row.status != "ok":
-        return Outcome(status=row.status, reason=row.reason)
+        did_nothing = not any(report.received.get("totals", {}).get("seen", {}).values())
+        hint = f" {_NAME_THE_FUNCTION}" if did_nothing else ""
+        return Outcome(status=row.status, reason=f"{row.reason}{hint}")
     if watch.steps < min(wanted, _FEWEST_STEPS):
         reason = (
             f"the script ended after only {watch.steps} measured steps. Run it longer, or lower --warmup."
