@@ -148,6 +148,7 @@ def test_batches_are_those_of_transformers_collators():
         torch.testing.assert_close(row, DataCollatorWithFlattening()(examples), rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_packed_and_padded_rows_do_the_same_work_and_count_only_real_tokens(run):
     results = run("mini-llama", **RAGGED, packing="off,on", accumulate=2, steps=CYCLE + 1)
     padded, packed = results.rows

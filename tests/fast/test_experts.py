@@ -35,6 +35,7 @@ def test_the_routers_loss_keeps_the_graph_and_one_compiled_graph(gpu, padded):
     assert detail(pair.ours, "compile") == "3 blocks, 1 compiled graph"
 
 
+@pytest.mark.slow
 def test_grouped_matmuls_in_bf16_keep_the_graph(gpu):
     if gpu.type == "cuda" and torch.cuda.get_device_capability(gpu)[0] not in (9, 10):
         pytest.skip("grouped_mm waits for this GPU")
@@ -44,6 +45,7 @@ def test_grouped_matmuls_in_bf16_keep_the_graph(gpu):
     assert "graph" in pair.used and detail(pair.ours, "compile") == "3 blocks, 1 compiled graph"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointed_blocks_collect_the_routers_logits_once(gpu, reentrant):
     model = mixture(gpu)

@@ -200,6 +200,7 @@ def test_nothing_stays_patched(gpu):
     assert not torch._C._only_lift_cpu_tensors() and not torch._C._len_torch_dispatch_stack()
 
 
+@pytest.mark.slow
 def test_on_a_cpu_blocks_are_compiled_and_the_rest_says_why_not():
     pair = Pair(
         build("llama", "cpu"), loss_fn=lambda m, batch: m(**batch).loss, accumulate=2, max_grad_norm=0.1

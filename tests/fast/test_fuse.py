@@ -28,6 +28,7 @@ def call(model, x):
     return model(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padding", [0, 9], ids=["square", "wide"])
 def test_tiles_of_both_shapes_cover_ragged_weights(gpu, monkeypatch, padding):
     monkeypatch.setattr("stepbench.fast.kernels.wgrad_adam._MAX_EXTRA_PADDING", padding)

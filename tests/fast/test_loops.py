@@ -166,6 +166,7 @@ OPTIMIZERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("without", "optimizers", "accumulates", "examples"),
     [

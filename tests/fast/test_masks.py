@@ -35,6 +35,7 @@ def masked_calls(monkeypatch):
     return calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_padded_batches_after_unpadded_ones(gpu, name):
     pair = Pair(build(name, gpu, initializer_range=0.3), without=["unpad"])
@@ -42,6 +43,7 @@ def test_padded_batches_after_unpadded_ones(gpu, name):
     assert "2 kept; each batch is checked" in detail(pair.ours, "graph")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("use_cache", [False, True])  # transformers tells sequences apart only without it
 def test_packed_batches_after_unpacked_ones(gpu, use_cache):
     pair = Pair(build("llama", gpu, initializer_range=0.3, use_cache=use_cache), without=["unpad"])

@@ -41,6 +41,7 @@ def test_captured_rows_match_and_give_no_phase_times(run, options, updates_in_gr
     assert (step.optimizer_ms is not None) == ("accumulate" in options)
 
 
+@pytest.mark.slow
 def test_a_ragged_row_is_unpadded_and_matches(run):
     _, step = run("mini-llama", compile="off,step", lengths="lognormal:9", seq=64, batch=3).rows
     assert step.check.verdict == "match", step.log

@@ -17,6 +17,7 @@ IN_FP32 = {"graph", "masks", "compile", "merge", "head", "direct", "overlap", "u
 QUICK = ["compile"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "gpt2", "bert", "t5", "gemma2", "opt"])
 def test_architectures_train_the_same_with_every_technique(gpu, name):
     if name == "opt" and gpu.type == "cpu":
@@ -28,6 +29,7 @@ def test_architectures_train_the_same_with_every_technique(gpu, name):
     assert f"{kinds_of_block} compiled graph" in detail(pair.ours, "compile")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llama", "bert"])
 def test_layers_are_merged_under_autocast_with_a_loss_scaler(gpu, name):
     scaler = torch.amp.GradScaler(gpu.type, init_scale=2.0**21, growth_interval=3)
@@ -42,12 +44,14 @@ def test_layers_are_merged_under_autocast_with_a_loss_scaler(gpu, name):
     assert pair.used == IN_FP32 - {"update"} | {"attend"}, pair.ours.explain()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("accumulate", "calls", "also"), [(1, 3, {"attend", "fuse"}), (2, 4, {"attend"})])
 def test_the_update_reads_narrow_gradients(gpu, accumulate, calls, also):
     pair = Pair(build("bert", gpu), autocast=torch.float16, tolerance=0.05, accumulate=accumulate)
     assert pair.train(text(seed, gpu) for seed in range(calls)).used == IN_FP32 | also
 
 
+@pytest.mark.slow
 def test_two_hundred_steps_follow_one_cycle_over_several_groups(gpu):
     def grouped(model):
         first, last = model[0].parameters(), model[-1].parameters()

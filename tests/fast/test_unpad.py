@@ -563,6 +563,7 @@ def test_dense_batches_of_one_length_are_left_as_they_are(gpu):
     assert everywhere("has no padding", done)
 
 
+@pytest.mark.slow
 def test_a_stream_of_lengths_takes_few_graphs_and_probes_and_one_compilation(gpu, monkeypatch):
     probes, add = [], Recording.add
     monkeypatch.setattr(Recording, "add", lambda *args: probes.append(add(*args)))
@@ -622,6 +623,7 @@ def test_the_loss_function_sees_the_shapes_of_its_own_batch():
     train(build("llama", "cpu"), stream([[n, 3] for n in (20, 19, 17, 6, 12)]), loss_fn=noting)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_lora_with_checkpointing_and_accumulation(gpu, reentrant):
     model = build("llama", gpu, initializer_range=0.3)
@@ -634,6 +636,7 @@ def test_lora_with_checkpointing_and_accumulation(gpu, reentrant):
     assert everywhere("positions for", done) and step.techniques["compile"]["used"]
 
 
+@pytest.mark.slow
 def test_bf16_is_as_close_to_fp32_as_eager_is(gpu):
     gradients = {}
     start = model_of("mistral", sliding_window=9, num_key_value_heads=1, initializer_range=0.1).to(gpu)

@@ -6,6 +6,7 @@ import types
 import warnings
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
@@ -105,6 +106,7 @@ def seeded(seed, function, *args):
     return function(*args)
 
 
+@pytest.mark.slow
 @settings(max_examples=20, suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(st.lists(st.lists(st.sampled_from(list(EVENTS)), max_size=2), min_size=3, max_size=6))
 def test_each_call_equals_eager_or_raises_before_it_trains(gpu, rounds):

@@ -47,6 +47,7 @@ def vision(name, device):
     return model.to(device).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "budget"), [*((name, SMALLEST) for name in DROPOUT), ("gpt2", None)])
 def test_text_models_with_dropout_and_padding(device, name, budget):
     # Without padding, eager drops the mask and gives grouped queries to another kernel, with other draws.
@@ -60,6 +61,7 @@ def test_text_models_with_dropout_and_padding(device, name, budget):
     assert ("recompute" in pair.roles()) == bool(budget)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["vit", "resnet", "clip"])
 def test_vision_models(device, name):
     def batch(seed):

@@ -33,6 +33,7 @@ def test_fx_rows_meet_their_budgets_and_match(run):
     assert "memory-budget=12.0MB" in rendered(results)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options"),
     [
@@ -44,6 +45,7 @@ def test_fx_rows_with_other_axes(run, model, options):
     assert verdicts(run(model, compile="off,fx", batch=2, seq=16, **options)) == ["match"] * 2
 
 
+@pytest.mark.slow
 def test_the_check_sees_a_fault_in_an_fx_row(run):
     results = run(f"{ROOT}/benchmarks/planted.py:build", compile="fx", set="fault=0,0.05", batch=2, seq=16)
     assert verdicts(results)[1] == "mismatch"

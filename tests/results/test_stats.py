@@ -70,6 +70,7 @@ def test_the_interval_within_a_process_covers_the_median(count):
     assert sum(timing.low <= 1 <= timing.high for timing in timings) / 2000 >= 0.93
 
 
+@pytest.mark.slow
 def test_a_variant_is_rarely_told_apart_from_itself_under_any_drift(simulation):
     rng = random.Random(0)
     for drift in simulation["DRIFTS"]:

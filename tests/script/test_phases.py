@@ -38,6 +38,7 @@ def evaluation_ms(loop):
     return round(sum(step.evaluation_ms for step in steps(loop)) + said(loop, "totals")[0]["evaluation_ms"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "expected"),
     {

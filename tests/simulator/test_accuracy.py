@@ -44,6 +44,7 @@ def test_a_plain_loops_peak_is_predicted(estimate, as_measured, case):
     assert row.step_ms is None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", recorded("h100-others", [1, 4, 7, 11, 30, 31]))
 def test_what_run_measured_is_predicted_in_every_phase(estimate, as_measured, tmp_path, case):
     model = config_file(tmp_path, **case["config"]) if "config" in case else case["model"]
@@ -165,6 +166,7 @@ def test_layerdrop_is_estimated_at_its_largest_step(estimate):
     assert mostly.warnings == ["LayerDrop skips random layers. This is the largest step, which skips none."]
 
 
+@pytest.mark.slow
 def test_every_kind_of_input_is_estimated(estimate):
     speech = ("hf:WhisperForConditionalGeneration", "hf:Wav2Vec2ForCTC")
     rows = estimate("mini-t5", "mini-vit", "mini-clip", *speech, batch=2).rows

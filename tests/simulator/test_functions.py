@@ -142,6 +142,7 @@ def test_max_batch_needs_a_batch_to_vary(estimate):
     assert "parameter named batch" in row.warnings[0]
 
 
+@pytest.mark.slow
 def test_common_code_is_estimated(estimate):
     cases = ["plain", "mse", "offload", "teacher", "lazy", "noise", "sampling", "causal", "packed", "skips"]
     rows = dict(zip(cases, estimate(own("common"), precision="fp32", set={"case": cases}).rows, strict=True))
@@ -184,6 +185,7 @@ def test_micro_batches_are_not_called_equivalent_under_the_users_own_loss(estima
     assert "may change the numerics" in " ".join(rendered(results).split())
 
 
+@pytest.mark.slow
 def test_searches_do_without_a_batch_of_one(estimate):
     (row,) = estimate(own("normalised"), batch=64, gpu_memory="1.3GB", precision="fp32", max_batch=True).rows
     assert 2 <= row.remedies[0].changes["batch"] <= row.max_batch < 64

@@ -5,6 +5,7 @@ from helpers import user, verdicts
 from stepbench.results.sketch_table import PROJECTIONS, decode, gradient_distances
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model", ["mini-gpt2", "mini-llama", "mini-bert"])
 def test_honest_precisions_and_kernels_match(run, model):
     results = run(
@@ -83,6 +84,7 @@ def test_fp16_weights_under_adamw_are_non_finite(run):
     assert verdicts(results) == ["non-finite"]
 
 
+@pytest.mark.slow
 def test_a_fault_is_found_where_rounding_flips_relus(run):
     results = run(
         user("relu_net"), set={"gradient_fault": [0, 0.05], "channels_last": [False, True]}, steps=1

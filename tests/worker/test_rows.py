@@ -37,6 +37,7 @@ def test_activations_follow_length_checkpointing_and_phases(run):
     )
 
 
+@pytest.mark.slow
 def test_model_flops_are_the_same_for_every_kernel_and_without_recomputation(run):
     options = {"attention": "eager,sdpa", "checkpointing": "off,on", "set": "attn_pdrop=0.0,0.1"}
     rows = run("mini-gpt2", batch=2, seq=32, **options).rows
@@ -89,6 +90,7 @@ def test_warm_up_and_steps_adapt_to_the_step(run):
     assert len(slow.warmup_ms) >= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "options", "reason"),
     [

@@ -42,6 +42,7 @@ def test_fits_is_marginal_between_the_peak_and_the_whole_process(estimate):
     assert [bool(row.remedies) for row in rows] == [True, True, False]
 
 
+@pytest.mark.slow
 def test_the_largest_batch_fits_and_the_next_does_not(estimate, is_too_large):
     results = estimate("mini-llama", seq=1024, gpu_memory="2GB", max_batch=True)
     (row,) = results.rows

@@ -29,6 +29,7 @@ def two_models(optim, tmp_path_factory):
     return stepbench.load(folder / "r.json")
 
 
+@pytest.mark.slow
 def test_each_row_has_its_memory_and_bandwidth(two_models):
     loop, foreach, fused, no_apex = two_models.rows[:4]
     size = 4 * 658_944  # the tied head counts once
@@ -137,6 +138,7 @@ def test_what_does_not_apply_is_refused(optim, options, message):
         optim(user("linear"), **options)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["optim", "run"])
 def test_a_compiled_optimizer_is_compiled_and_matches(run, command):
     results = run(user("linear"), command=command, optimizer_impl="loop,compiled")

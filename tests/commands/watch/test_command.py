@@ -96,6 +96,7 @@ def test_a_planted_wait_shows_as_data_and_outlives_a_crash(tmp_path):
     assert row.watch.host_growth.verdict != "growing" and "goes to waiting for data" in done.stdout
 
 
+@pytest.mark.slow
 def test_a_leak_is_found_and_outlives_sigkill(tmp_path):
     done, row = watch(tmp_path, "--warmup", "1", HERE / "train.py", "kill")
     assert (done.returncode, row.watch.ending, row.watch.steps) == (137, "killed", 22)

@@ -32,6 +32,7 @@ def test_flipping_bits_perturbs_by_a_rounding_error_and_is_undone_exactly(dtype,
     assert torch.equal(tensor, start)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reads_the_loss", [False, True])
 def test_a_technique_that_computes_something_else_is_switched_off_before_it_trains(
     monkeypatch, capsys, reads_the_loss
