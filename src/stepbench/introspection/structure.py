@@ -19,6 +19,10 @@ class ModelGroup(nn.Module):
             self.add_module(f"{type(member).__name__}{at}", member)
 
 
+def parameter_count(module: nn.Module) -> int:
+    return sum(param.numel() for param in module.parameters())
+
+
 def repeated_blocks(model: nn.Module) -> list[nn.Module]:
     """The outermost modules that a container holds several of, such as a transformer's layers."""
     children = list(model.children())

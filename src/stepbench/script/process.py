@@ -95,7 +95,7 @@ class _Process:
             steps, after_step = steps + 1, ExtraStep(send, steps).after_step
         if self._boost is None:
             self._session = Session(send, None if orders.trace else steps, orders.warmup, orders.is_rank)
-            self._session.after_step = after_step
+            self._session.after_step, self._session.omits_first_uses = after_step, orders.is_trial
             if orders.trace and steps:
                 from stepbench.script.tracing import Tracer
 

@@ -54,6 +54,7 @@ class Orders(NamedTuple):
     warmup: int | None
     python_path: str | None  # the user's own PYTHONPATH
     is_rank: bool  # whether torchrun started it
+    is_trial: bool = False  # its few steps stand for a long run
     inspects: bool = False  # one more step runs, under a profiler
     boosts: bool = False
     trace: str | None = None  # a few more steps run, and leave a `ScriptTrace` in this file

@@ -199,3 +199,31 @@ def test_saving_counts_only_if_it_is_part_of_the_usual_step(saving, kept):
     step = StepReport("measured", [], 0, 0, 0, False, 0, 0)
     messages = [("step", step._replace(saving_ms=float(at in saving))) for at in range(7)]
     assert [content[0] for _, content in _without_rare_saves(messages, 6)].count("measured") == kept
+
+
+ATTENDS = """
+import sys, time, torch
+from torch.nn import attention, functional
+
+class Model(torch.nn.Linear):
+    def forward(self, x):
+        with attention.sdpa_kernel(attention.SDPBackend.CUDNN_ATTENTION):
+            return functional.scaled_dot_product_attention(*[super().forward(x)] * 3)
+
+model = Model(64, 64, device="cuda", dtype=torch.bfloat16)
+optimizer = torch.optim.SGD(model.parameters())
+for step in range(99):
+    x = torch.ones(2, 2, 64 + step * int(sys.argv[1]), 64, device="cuda", dtype=torch.bfloat16)
+    model(x).sum().backward()
+    time.sleep(0.05)
+    optimizer.step()
+"""
+
+
+@pytest.mark.gpu
+def test_cudnns_plans_for_new_shapes_are_no_part_of_a_scripts_step(project):
+    (project / "attends.py").write_text(ATTENDS)
+    fixed, ragged = stepbench.run("attends.py {g}", set={"g": [0, 1]}, rounds=1, steps=8, progress=False).rows
+    assert not any("plans" in warning for warning in fixed.warnings)
+    assert any("in which cuDNN built attention plans" in warning for warning in ragged.warnings)
+    assert 45 < ragged.step_ms.median < 2 * fixed.step_ms.median  # a step's two plans take over 100 ms

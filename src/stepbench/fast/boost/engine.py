@@ -39,6 +39,7 @@ _OF_PASSES = TECHNIQUES.keys() - {"update", "fuse"}
 # After so many tapes in a row that gained nothing, passes run by blocks for a while, which doubles each time.
 _MAX_FRUITLESS, _FIRST_PAUSE = 6, 100
 _MAX_SHARE_READ = 0.1  # of the passes. A script that reads more of their outputs gets none postponed
+_HOLDS_CACHE = "the script holds the key-value cache. Try `use_cache=False`"
 
 
 class ScriptEngine(Engine):
@@ -234,11 +235,14 @@ class ScriptEngine(Engine):
         self.techniques.disable(disables, reason)
         self._will_split = False
         if deferral.has_ended_early:
-            if not isinstance(replayed := self._replay_forward(deferral, deferred, reason), str):
+            try:
+                replayed = self._replay_forward(deferral, deferred, reason)
+            except (Refusal, NotReplayable) as error:
+                reason = f"{reason}, and {error}"
+            else:
                 if self._in_call:
                     self._in_call.enter_context(self._blocks.forward(outside))
                 return replayed
-            reason = f"{reason}, and {replayed}"
         elif not disables:
             self._will_split = self._split.note_cut_short(deferred, reason)
         self._note_fruitless(reason)
@@ -257,23 +261,21 @@ class ScriptEngine(Engine):
             self._in_call.enter_context(self._blocks.forward(outside, keeps_caches))
         return values
 
-    def _replay_forward(
-        self, deferral: ScriptDeferral, deferred: Deferred, reason: str
-    ) -> dict[int, Tensor] | str:
-        """Run the tape's forward pass as a graph of its own. Returns its values, or else why it cannot."""
+    def _replay_forward(self, deferral: ScriptDeferral, deferred: Deferred, reason: str) -> dict[int, Tensor]:
+        """Run the tape's forward pass as a graph of its own. It may raise Refusal or NotReplayable."""
         if deferral.caches.held:
-            return "the script holds the key-value cache. Try `use_cache=False`"
+            raise Refusal(_HOLDS_CACHE)
         self._note_shapes()
         for name in _OF_PASSES:
             self.techniques.mark_unused(name, None)
         try:
             with self._running_tape(), torch.enable_grad():
                 values = self._split.forward(deferred, deferral.slots.layouts, deferral.per_token)
-        except (Refusal, NotReplayable) as error:
-            return str(error)
+        except (Refusal, NotReplayable):
+            raise
         except Exception as error:  # if it is the script's own, the plain pass raises it again
             self.drop_graphs()
-            return f"its forward pass could not be captured: {reason_for(error)}"
+            raise Refusal(f"its forward pass could not be captured: {reason_for(error)}") from None
         self._tapes.end_call()
         self.techniques.mark_unused("head", reason)
         self._blocks.choose(compiled=False)
@@ -397,7 +399,7 @@ class ScriptEngine(Engine):
         if self.memory.easily_fits(copied) and self._reads <= 2 + _MAX_SHARE_READ * self.passes:
             return later
         if has_cache:
-            raise Refusal("the script holds the key-value cache. Try `use_cache=False`")
+            raise Refusal(_HOLDS_CACHE)
         return set()
 
     def _on_read(self) -> contextlib.AbstractContextManager[None]:

@@ -29,6 +29,7 @@ from stepbench.fast.forward_backward import ForwardBackward
 from stepbench.fast.recording.deferral import Deferred
 from stepbench.fast.recording.lengths import Versions
 from stepbench.fast.recording.tape import Call, Input, Layout
+from stepbench.introspection.structure import parameter_count
 from stepbench.runtime.flattening import flatten
 from stepbench.runtime.state.undo import Snapshot
 
@@ -126,7 +127,7 @@ class SplitPasses:
     ) -> None:
         self._runner, self._tapes, self._memory = runner, tapes, memory
         self._techniques, self._device = fwd_bwd.techniques, fwd_bwd.device
-        self._half_the_model = sum(param.numel() for param in fwd_bwd.model.parameters()) // 2
+        self._half_the_model = parameter_count(fwd_bwd.model) // 2
         self._ends = weakref.WeakKeyDictionary[Versions, list[str]]()  # the reason in each pass so far
         self._refusals = weakref.WeakKeyDictionary[Versions, dict[Hashable, str | None]]()
         self._watched: _Unchanged | None = None  # in a pass that shows how the script behaves

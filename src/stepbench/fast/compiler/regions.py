@@ -14,7 +14,12 @@ from stepbench.compat.modules import can_checkpoint_with_cache
 from stepbench.fast.compiler.backend import Backend, Rewrites
 from stepbench.fast.failure_reason import reason_for
 from stepbench.fast.ops.gradients import Gradients
-from stepbench.introspection.structure import ModelGroup, repeated_blocks, transformers_models
+from stepbench.introspection.structure import (
+    ModelGroup,
+    parameter_count,
+    repeated_blocks,
+    transformers_models,
+)
 from stepbench.introspection.wrapping import is_fsdp
 from stepbench.runtime.patching import around_forward, is_cache, is_empty_cache
 from stepbench.runtime.user_code import is_library
@@ -42,11 +47,8 @@ def choose_regions(model: nn.Module) -> list[nn.Module]:
     # A single layer, such as one that downsamples, has nothing to fuse.
     blocks = [block for block in dict.fromkeys(_innermost(blocks)) if len(list(block.parameters())) > 2]
     is_mixed = set(map(_has_convolutions, blocks)) == {False, True}
-    return blocks if is_mixed and sum(map(_size, blocks)) > _NEARLY_ALL * _size(model) else [model]
-
-
-def _size(module: nn.Module) -> int:
-    return sum(param.numel() for param in module.parameters())
+    are_nearly_all = sum(map(parameter_count, blocks)) > _NEARLY_ALL * parameter_count(model)
+    return blocks if is_mixed and are_nearly_all else [model]
 
 
 def _has_convolutions(block: nn.Module) -> bool:

@@ -103,9 +103,8 @@ class WarmupResult:
     cpu_rng_calls: list[Callable[[], object]]
     recorded: RecordedSyncs
     gradient_dtypes: dict[Tensor, torch.dtype]
-    ready_early: set[
-        Tensor
-    ]  # parameters that may be updated as soon as their one deferred matmul or sum has run
+    # Parameters that may be updated as soon as their one deferred matmul or sum has run.
+    ready_early: set[Tensor]
     fusable: set[Tensor]  # weights whose matmul suits the kernel of `fuse`
     unsupported_reason: str | None
 

@@ -39,7 +39,7 @@ G = TypeVar("G", bound=Graph)
 _QUIET_CALLS, _MAX_CHANGES = 10, 5
 # Recording a tape costs a forward pass. So tapes that get no graph have a budget, which grows slowly.
 _MAX_TAPES_WITHOUT_GRAPH, _CALLS_PER_TAPE = 32, 100
-_OTHER_MASKS = "a separate graph for the backward pass gives other gradients than one pass does"
+_SPLIT_DIFFERS = "a separate graph for the backward pass gives other gradients than one pass does"
 
 
 class TapeRunner:
@@ -162,8 +162,8 @@ class TapeRunner:
                 with same_under_capture(drop_masks="masks" in self._techniques):
                     agrees = graph.agrees_with(self._fwd_bwd, forward, deferred.inputs)
                 if not agrees:
-                    self.give_up_graphs(_OTHER_MASKS)
-                    raise NotReplayable(_OTHER_MASKS)
+                    self.give_up_graphs(_SPLIT_DIFFERS)
+                    raise NotReplayable(_SPLIT_DIFFERS)
                 self._tried_split.add(tape)
         assert isinstance(graph, SplitGraph)
         self._techniques.mark_unused("graph", None)

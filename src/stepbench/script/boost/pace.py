@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import torch
 
-from stepbench.script.boost.first_uses import FirstUses, Stall, total_ms
 from stepbench.script.timeline.clock import Clock
 from stepbench.script.timeline.segments import Segment
 
@@ -35,7 +34,6 @@ class _Step(NamedTuple):
     stage: Stage | None  # None for a warm-up step
     was_preparing: bool
     was_boosted: bool
-    stalls: list[Stall]
 
 
 class Pace:
@@ -55,7 +53,7 @@ class Pace:
         self._preparing_ms: list[float] = []
         self._clock, self._pending = Clock(), deque[_Step]()
         self._steps_in_stage, self._is_judged = 0, False
-        self.first_uses = FirstUses()
+        self.first_uses = self._clock.first_uses
 
     def end_step(self, device: torch.device, was_preparing: bool, was_boosted: bool) -> None:
         """Note an update. `was_preparing` says that its step has checked, compiled or captured."""
@@ -64,7 +62,7 @@ class Pace:
         self._clock.end(step := Segment("other"))
         warmup = {Stage.OBSERVING: 1, Stage.COMPARING: _WARMUP_STEPS}.get(self.stage, 0)
         stage = self.stage if self._steps_in_stage >= warmup else None
-        self._pending.append(_Step(step, stage, was_preparing, was_boosted, self.first_uses.take()))
+        self._pending.append(_Step(step, stage, was_preparing, was_boosted))
         self.updates, self._steps_in_stage = self.updates + 1, self._steps_in_stage + 1
         ends_comparison = (
             self.stage is Stage.COMPARING and self._steps_in_stage == _WARMUP_STEPS + _STEPS_TO_JUDGE
@@ -88,7 +86,7 @@ class Pace:
         """Take in the times of the steps that the GPU has finished."""
         self._clock.collect(wait)
         while self._pending and (ms := self._pending[0].segment.ms) is not None:
-            _, stage, was_preparing, was_boosted, stalls = self._pending.popleft()
+            _, stage, was_preparing, was_boosted = self._pending.popleft()
             if stage is Stage.BOOSTED and was_preparing:
                 self._preparing_ms.append(ms)
             elif stage is Stage.BOOSTED:
@@ -97,7 +95,7 @@ class Pace:
                 self.boosted_steps += was_boosted
                 self.idle_steps += not was_boosted
             elif stage in (Stage.OBSERVING, Stage.COMPARING):
-                self.plain_ms.append(ms - total_ms(stalls))
+                self.plain_ms.append(ms)
 
     def preparing_s(self) -> float:
         """What the steps that checked, compiled or captured took beyond as many steps as written."""

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 
 from stepbench.compat import dynamo_hooks, patch_points
 from stepbench.compat.modules import CALL_METHOD, COMPILED_CALL, PLAIN_CALL
+from stepbench.script.hooks.loaders import Loaders
 from stepbench.script.hooks.session import CompiledFunction, Leave, Session
 from stepbench.script.imports import after_import
 from stepbench.script.profilers import BorrowedProfiler
@@ -52,8 +53,9 @@ def install(session: Session) -> None:
 
     dynamo_hooks.never_compile(_ClosureProxy.__call__, nor_its_callees=False)
     _hook_modules(session)
-    hook(torch.utils.data.DataLoader, "__iter__", lambda args, _: session.enter_epoch(args[0]))
-    hook(*patch_points.NEXT_BATCH, lambda args, _: session.enter_batch(args[0]))
+    loaders = Loaders(session)
+    hook(torch.utils.data.DataLoader, "__iter__", lambda args, _: loaders.enter_epoch(args[0]))
+    hook(*patch_points.NEXT_BATCH, lambda args, _: loaders.enter_batch(args[0]))
     hook(
         *patch_points.RUN_BACKWARD,
         lambda args, kwargs: session.enter_backward(args[0], kwargs.get("accumulate_grad", True)),

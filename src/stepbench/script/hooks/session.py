@@ -4,9 +4,8 @@ Each hook calls an `enter_*` method before the function that it wraps. The metho
 for the hook to call afterwards, or None if the call is of no interest.
 """
 
-import multiprocessing
+import contextlib
 import threading
-import weakref
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -31,7 +30,7 @@ from stepbench.script.timeline.segments import Segment
 from stepbench.script.timeline.steps import Steps
 from stepbench.script.timeline.timeline import Timeline
 from stepbench.script.timeline.transfers import Transfers
-from stepbench.script.timeline.work import InputReader, batch_size_of, samples_in
+from stepbench.script.timeline.work import InputReader, samples_in
 from stepbench.spec.watch_protocol import Topic
 
 Leave = Callable[[Any, BaseException | None], None]  # called with the result and the exception, if any
@@ -59,16 +58,6 @@ class CompiledFunction:
     real_update: bool = False  # that step also ran eagerly, after a graph break, so the hooks see it
 
 
-@dataclass
-class _Epoch:
-    """What is known about one iterator of a DataLoader."""
-
-    loader: int
-    batch_size: int | None = None
-    workers: int | None = None
-    has_begun: bool = False
-
-
 class Session:
     """The state of one watched script.
 
@@ -79,7 +68,7 @@ class Session:
     def __init__(
         self, send: Callable[[Topic, Any], None], steps: int | None, warmup: int | None, is_rank: bool = False
     ) -> None:
-        self._send, self._most_steps = send, steps
+        self.send, self._most_steps = send, steps
         self._clock, gauges = Clock(), Gauges()
         transfers = Transfers(self._clock, lambda: self._timeline.running)
         self._dataflow = Dataflow(self.guarded, transfers)
@@ -101,16 +90,16 @@ class Session:
         self._place: _Place = "script"
         self._call: Segment | None = None  # the outermost call that is still running
         self._compiled: CompiledFunction | None = None
-        self._epochs = weakref.WeakKeyDictionary[Any, _Epoch]()  # by iterator
         self._inputs = InputReader()
         self._describer = Describer(send, self._warn)
         self._manual: UpdateDetector | None = UpdateDetector()  # None once an optimizer steps
         self._seen: Counter[str] = Counter()
         self._warned: set[str] = set()
-        self._applied = self._updated_in_backward = self._stopped = False
+        self._applied = self._updated_in_backward = self._stopped = self._has_compiled_code = False
         self._active = True
         # If set, it gets the number of measured steps after each update, and whether they ran on a GPU.
         self.after_step: Callable[[int, bool], None] | None = None
+        self.omits_first_uses = False  # for a short run that stands for a long one
         self.ignores_modules = False  # the only thing that a nested module call reads
 
     def guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
@@ -146,7 +135,7 @@ class Session:
         self._manual = None
         self.finish()
         self._stopped = True
-        stopping.stop(self._send)
+        stopping.stop(self.send)
 
     def listen(self, listener: Callable[[Segment, Segment], None]) -> None:
         """Call `listener` with each segment that ends and the one that begins."""
@@ -185,16 +174,28 @@ class Session:
             self._describer.note_call(module)
         given = self._dependence.enter_call(self._timeline.running, inputs)
         leave_call = self._enter_call(call, id(module))
+        first_uses = self._time_first_uses(inputs) if call and self.omits_first_uses else None
 
         def leave(result: Any, error: BaseException | None) -> None:
+            if first_uses:
+                first_uses.close()
             leave_call()
             self._dependence.leave_call(call, module, result, given)
             self._move(place)
 
         return leave
 
+    def _time_first_uses(self, inputs: Sequence[Any]) -> contextlib.ExitStack:
+        """Begin timing what a call's new shapes cost. Its patch would make compiled code compile again."""
+        stack = contextlib.ExitStack()
+        if self._clock.gpu is not None and self._steps.count and not self._has_compiled_code:
+            with DisableTorchFunction():
+                stack.enter_context(self._clock.first_uses.timing(inputs))
+        return stack
+
     def enter_compiled(self, function: CompiledFunction) -> Leave | None:
         """Begin a call of a compiled function, which may contain a backward pass and an update."""
+        self._has_compiled_code = True
         if self._place == "script" and threading.get_ident() == self._thread:
             self._dataflow.give_up()  # its arguments and results are not seen
             self._observe_script(False)
@@ -239,30 +240,8 @@ class Session:
 
         return leave
 
-    def enter_epoch(self, loader: object) -> Leave | None:
-        """Begin `iter(loader)`, which may start worker processes."""
-        epoch = _Epoch(id(loader), batch_size_of(loader), getattr(loader, "num_workers", None))
-        segment = Segment("data", epoch.loader, torch.is_grad_enabled(), opens=True, workers=epoch.workers)
-        leave_data = self._enter_data(segment)
-        if not leave_data:
-            return None
-
-        def leave(iterator: Any, error: BaseException | None) -> None:
-            leave_data(iterator, error)
-            if not error:
-                self._epochs[iterator] = epoch
-                if workers := [worker.pid for worker in multiprocessing.active_children()]:
-                    self._send("processes", workers)
-
-        return leave
-
-    def enter_batch(self, iterator: object) -> Leave | None:
-        epoch = self._epochs.get(iterator) or _Epoch(id(iterator), has_begun=True)
-        segment = Segment("data", epoch.loader, torch.is_grad_enabled(), workers=epoch.workers)
-        segment.is_first, epoch.has_begun = not epoch.has_begun, True
-        return self._enter_data(segment, epoch.batch_size)
-
-    def _enter_data(self, segment: Segment, batch_size: int | None = None) -> Leave | None:
+    def enter_data(self, segment: Segment, batch_size: int | None = None) -> Leave | None:
+        """Begin a DataLoader's work: starting an epoch, or fetching a batch."""
         if self._place not in ("script", "call") or not self._watching():
             return None
         self._timeline.begin(segment)
@@ -281,7 +260,7 @@ class Session:
     def enter_backward(self, outputs: Any, accumulates: bool) -> Leave | None:
         """Begin a backward pass. `accumulates` is true for `backward()` and false for `autograd.grad()`."""
         if self._stopped:
-            self._send("processes", stopping.descendants())
+            self.send("processes", stopping.descendants())
             stopping.exit_now()
         if self._place == "script" and not self._seen["backward"] and not dynamo_hooks.compiling():
             self._thread = threading.get_ident()  # the script may train in a thread
@@ -446,7 +425,12 @@ class Session:
         self._flops.report()
         if not self._describer.is_done:
             self._describe()
-        self._send("totals", {"seen": self._seen, "evaluation_ms": evaluation_ms})
+        totals = {
+            "seen": self._seen,
+            "evaluation_ms": evaluation_ms,
+            "first_uses_ms": self._clock.left_out_ms,
+        }
+        self.send("totals", totals)
 
     def _watching(self) -> bool:
         """Whether the current event is real work of the training thread, and not tracing or graph capture."""
@@ -492,7 +476,7 @@ class Session:
     def _warn(self, text: str) -> None:
         if text not in self._warned:
             self._warned.add(text)
-            self._send("warning", text)
+            self.send("warning", text)
 
 
 def _has_graph(inputs: object) -> bool:

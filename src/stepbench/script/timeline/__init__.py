@@ -3,7 +3,7 @@
 1. `timeline.py` cuts time into consecutive segments, one at each hook: fetching a batch, calling a module, a
    backward pass, the optimizer, or the script's own code in between.
 2. `clock.py` times the segments. On a GPU it records CUDA events and reads them later, so it does not
-   synchronize during training.
+   synchronize during training. `first_uses.py` times what only a new shape costs, for a short run to omit.
 3. A module call is not always a forward pass: it may be evaluation or a rollout. `dependence.py` finds the
    calls that the training loss depends on, using autograd's graph, and `dataflow.py` for calls that have no
    graph. `loss_end.py` finds where computing the loss ends.

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from stepbench.script.timeline.first_uses import FirstUses, Stall, total_ms
 from stepbench.script.timeline.segments import Copy, Segment
 
 
@@ -18,7 +19,9 @@ class Clock:
         self._stream: Any = None
         self._event: Any = None  # where the running segment began
         self._spare: list[Any] = []  # an event belongs to the device that first recorded it
-        self._in_flight: deque[tuple[Segment | Copy, Any, Any, list[Any]]] = deque()
+        self._in_flight: deque[tuple[Segment | Copy, Any, Any, list[Any], list[Stall]]] = deque()
+        self.first_uses = FirstUses()  # what it times is left out of the segments
+        self.left_out_ms = 0.0
 
     def follow(self, gpu: torch.device) -> None:
         """Record events on this GPU's current stream from now on.
@@ -43,13 +46,13 @@ class Clock:
         """End the segment now. On a GPU its `ms` stays None until `collect` has read the events."""
         now = time.perf_counter()
         segment.host_ms, self._host = (now - self._host) * 1000, now
-        start = self._event
+        start, stalls = self._event, self.first_uses.take()
         if self.gpu is not None:
             self._event = self.mark()
         if start is None:
-            segment.ms = segment.host_ms
+            segment.ms = self._without(stalls, segment.host_ms)
         else:
-            self._in_flight.append((segment, start, self._event, self._spare))
+            self._in_flight.append((segment, start, self._event, self._spare, stalls))
 
     def running_ms(self) -> float:
         """The host's time since the running segment began."""
@@ -63,7 +66,7 @@ class Clock:
 
     def time_since(self, start: Any, copy: Copy) -> None:
         """Time a copy from the event `start` until now. It has its `ms` before its segment does."""
-        self._in_flight.append((copy, start, self.mark(), self._spare))
+        self._in_flight.append((copy, start, self.mark(), self._spare, []))
 
     def collect(self, wait: bool = False) -> None:
         """Fill in the times of segments whose events have completed.
@@ -71,12 +74,17 @@ class Clock:
         With `wait`, synchronize and fill in all.
         """
         while self._in_flight:
-            segment, start, end, spare = self._in_flight[0]
+            segment, start, end, spare, stalls = self._in_flight[0]
             if wait:
                 start.synchronize()
                 end.synchronize()
             elif not (end.query() and start.query()):  # their streams differ if the script changed its own
                 return
             self._in_flight.popleft()
-            segment.ms = max(0.0, start.elapsed_time(end))
+            segment.ms = max(0.0, self._without(stalls, start.elapsed_time(end)))
             spare.append(start)
+
+    def _without(self, stalls: list[Stall], ms: float) -> float:
+        stalled_ms = total_ms(stalls) if stalls else 0.0
+        self.left_out_ms += stalled_ms
+        return ms - stalled_ms

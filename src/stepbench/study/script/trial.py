@@ -27,9 +27,14 @@ from stepbench.study.script.row import ScriptRow
 
 DEFAULT_STEPS = 20
 _NEW_SHAPES = (
-    "each new shape of batch costs a cuDNN plan, and a script's first steps meet the most. "
+    "each new shape of batch costs a cuDNN plan, which cannot be timed within the script's compiled code. "
     "For the speed of a long run, raise --warmup."
 )
+_PLANS_LEFT_OUT = (
+    "the times leave out {:,.1f} s in which cuDNN built attention plans. "
+    "A real run pays for one at each new shape of batch, so its first steps are slower."
+)
+_NOTABLE_PLANS_S = 0.2
 _EXITED = "the script exited with status"
 _NAME_THE_FUNCTION = "If a function in it builds the model, name that, as in file.py:build."
 _FEWEST_STEPS = 3  # of a script that ends before all its steps are measured
@@ -51,7 +56,7 @@ class Trial(Script):
         arguments = script_command.filled(job.model.arguments, job.variant["set"])
         self.steps = job.settings.steps or DEFAULT_STEPS
         orders: dict[str, Any] = {"inspects": job.inspect, "boosts": job.variant["compile"] == "step"}
-        orders["trace"] = trace and str(trace)
+        orders |= {"is_trial": True, "trace": trace and str(trace)}
         super().__init__([job.model.location, *arguments], self.steps, job.settings.warmup, False, **orders)
         self._folder, self._environment = folder, environment
 
@@ -171,8 +176,12 @@ def _outcome(row: Row, report: ScriptRow, status: int, wanted: int) -> Outcome:
         )
         return Outcome(status="error", reason=reason)
     row.observed |= report.received.get("inspected", {})
-    if "padding" in row.observed and "cudnn" in (row.observed.get("attention_kernel") or ""):
-        row.warnings.append(_NEW_SHAPES)
+    if "cudnn" in (row.observed.get("attention_kernel") or "") and "totals" in report.received:
+        plans_s = report.received["totals"]["first_uses_ms"] / 1000
+        if plans_s > _NOTABLE_PLANS_S:
+            row.warnings.append(_PLANS_LEFT_OUT.format(plans_s))
+        elif not plans_s and "padding" in row.observed:
+            row.warnings.append(_NEW_SHAPES)
     if boosted := report.received.get("boosted"):
         own = Row.model_validate(boosted)
         if not own.observed.get("techniques"):

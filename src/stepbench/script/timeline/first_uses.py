@@ -6,7 +6,9 @@ With ragged batches nearly every early step pays it, and hardly any step of a lo
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +18,14 @@ from torch.nn import functional
 from stepbench.introspection.trees import tensors_in
 from stepbench.runtime.patching import replaced
 
-Stall = list[Any]  # the CUDA events before and after it
+
+@dataclass(slots=True)
+class Stall:
+    """One first use, between two CUDA events."""
+
+    start: Any
+    host_s: float  # the host's clock at its start, and once it has ended its duration
+    end: Any = None
 
 
 class FirstUses:
@@ -28,7 +37,7 @@ class FirstUses:
 
     def timing(self, arguments: Any) -> contextlib.AbstractContextManager[None]:
         """The context for a model's call. It patches nothing for known shapes."""
-        if not self._is_new(("model", _shapes(arguments))):
+        if not self._is_new(("model", _shapes(arguments), torch.is_grad_enabled())):
             return contextlib.nullcontext()
         timed = functools.partial(self._attend, functional.scaled_dot_product_attention)
         return replaced(functional, "scaled_dot_product_attention", timed)
@@ -47,7 +56,7 @@ class FirstUses:
         if torch.compiler.is_compiling():
             return attend(*args, **kwargs)
         shapes = _shapes((args, kwargs))
-        self._begin(("forward", shapes))
+        self._begin(("forward", shapes, torch.is_grad_enabled()))
         result = attend(*args, **kwargs)
         self._end()
         if result.grad_fn and ("backward", shapes) not in self._seen:
@@ -57,11 +66,11 @@ class FirstUses:
 
     def _begin(self, key: Hashable) -> None:
         if self._is_new(key) and not torch.cuda.is_current_stream_capturing():
-            self._stalls.append([_now()])
+            self._stalls.append(Stall(_now(), time.perf_counter()))
 
     def _end(self) -> None:
-        if self._stalls and len(self._stalls[-1]) == 1:
-            self._stalls[-1].append(_now())
+        if self._stalls and (stall := self._stalls[-1]).end is None:
+            stall.host_s, stall.end = time.perf_counter() - stall.host_s, _now()
 
 
 def _shapes(arguments: Any) -> Hashable:
@@ -75,5 +84,10 @@ def _now() -> Any:
 
 
 def total_ms(stalls: list[Stall]) -> float:
-    """How long these took on the GPU's timeline, as far as it has got."""
-    return sum(stall[0].elapsed_time(stall[1]) for stall in stalls if len(stall) == 2 and stall[1].query())
+    """How long the GPU waited for the host in these, as far as it has got.
+
+    The events also enclose the attention's kernels, and the GPU may have had earlier work while the host
+    stalled. So each counts with the shorter of its two times.
+    """
+    ended = [stall for stall in stalls if stall.end is not None and stall.end.query()]
+    return sum(min(stall.start.elapsed_time(stall.end), 1000 * stall.host_s) for stall in ended)
