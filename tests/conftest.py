@@ -59,7 +59,7 @@ os.environ.setdefault("TORCHINDUCTOR_VEC_ISA_OK", "0")
 
 @pytest.fixture(scope="module", autouse=True)
 def _imports_out_of_the_collectors_way():
-    """Each trace and capture collects garbage, which would spend a third of a second on torch's objects."""
+    """Each trace collects garbage, which would spend a third of a second on torch's objects."""
     gc.collect()
     gc.freeze()
 

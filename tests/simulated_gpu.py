@@ -2,13 +2,14 @@
 
 A capture runs Python once and changes no tensor. A replay repeats the same operators, with the same
 numbers, on the same memory. The second stream does its work as late as it may. Triton's interpreter runs
-the kernels.
+the kernels. A capture fails if an earlier autograd graph holds a leaf that its backward pass reaches.
 """
 
 import contextlib
 import dataclasses
 import functools
 import itertools
+import weakref
 from unittest import mock
 
 import torch
@@ -17,6 +18,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 from triton.runtime import interpreter
 
+from stepbench.compat import autograd_graph
 from stepbench.fast.kernels import adam, column_sums, cross_entropy, wgrad_adam
 from stepbench.runtime import cuda
 
@@ -173,10 +175,18 @@ class LateStream(cuda.SideStream):
 class SimulatedGpu:
     has_triton = is_hopper = True
     side_stream = LateStream
-    own_stream = contextlib.nullcontext
 
     def __init__(self, device):
-        pass
+        self.leaves = []  # that the latest warm-up has reached
+
+    @contextlib.contextmanager
+    def own_stream(self):
+        def leaves(outputs, real=autograd_graph.leaves):
+            self.leaves = list(map(weakref.ref, found := real(outputs)))
+            return found
+
+        with mock.patch.object(autograd_graph, "leaves", leaves):
+            yield
 
     def release_memory(self):
         pass
@@ -193,6 +203,9 @@ class SimulatedGpu:
     capture = cuda.Cuda.capture
 
     def capture_parts(self, work):
+        leaves, self.leaves = [leaf for ref in self.leaves if (leaf := ref()) is not None], []
+        if any(map(autograd_graph.accumulator_is_held, leaves)):
+            raise RuntimeError("CUDA error: operation would make the legacy stream depend on a capture")
         cuts = [0]
         recording, real = Recording(), [getattr(*place) for place in LAUNCHERS]
         try:

@@ -40,6 +40,16 @@ def has_hooks(leaf: torch.Tensor) -> bool:
         return len(after.hooks_dict_ref()) + len(before.hooks_dict_ref()) > 2
 
 
+def accumulator_is_held(leaf: torch.Tensor) -> bool:
+    """Whether something, such as an earlier graph, keeps the leaf's AccumulateGrad node alive."""
+
+    def notes() -> dict[str, bool]:
+        return torch.autograd.graph.get_gradient_edge(leaf).node.metadata  # type: ignore[return-value]
+
+    notes()["stepbench"] = True
+    return notes().pop("stepbench", False)
+
+
 def renew_accumulator(leaf: torch.Tensor) -> None:
     """Have later graphs use a new AccumulateGrad node for the leaf, although an earlier graph keeps the old.
 

@@ -12,7 +12,8 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 aten = torch.ops.aten
 disable_current_modes = _disable_current_modes
-_NESTED = (tuple, list, dict)
+_NESTED, _SEQUENCES = (tuple, list, dict), {tuple, list}
+_SCALARS = {int, float, bool, type(None)}
 _BATCH_NORMS = (aten.native_batch_norm, aten.cudnn_batch_norm, aten.miopen_batch_norm)
 
 
@@ -51,13 +52,18 @@ def _written_names(func: Any) -> list[str]:
 
 
 def tensors_among(value: Any) -> list[Tensor]:
-    """The tensors in an operator's arguments or result, in order. pytree would be too slow for a mode."""
-    found, waiting = [], [value]
-    while waiting:
-        if isinstance(item := waiting.pop(), Tensor):
-            found.append(item)
-        elif isinstance(item, _NESTED):
-            waiting += reversed(item.values() if isinstance(item, dict) else item)
+    """The tensors in an operator's arguments or result, in order.
+
+    pytree would be too slow for a mode. The usual types need no call here, since a probe logs each call.
+    """
+    found: list[Tensor] = []
+    for item in value if type(value) in _SEQUENCES else (value,):
+        if type(item) in _SCALARS:
+            continue
+        if type(item) is Tensor or isinstance(item, Tensor):
+            found += [item]
+        elif isinstance(item, _NESTED) and item:
+            found += tensors_among([*(item.values() if isinstance(item, dict) else item)])
     return found
 
 

@@ -7,6 +7,7 @@ the function runs on real tensors.
 
 import contextlib
 import copy
+import gc
 from collections.abc import Callable, Collection, Iterator, MutableMapping
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 
 from stepbench.base.errors import UnsupportedError
 from stepbench.compat import flags
-from stepbench.compat.autograd_graph import gradient_hooks, post_accumulate_hooks
+from stepbench.compat.autograd_graph import accumulator_is_held, gradient_hooks, post_accumulate_hooks
 from stepbench.fast import failure_reason
 from stepbench.fast.compiler.regions import Outside
 from stepbench.fast.cudagraph.tape_runner import TapeRunner
@@ -40,7 +41,7 @@ class Engine:
     def __init__(self, techniques: Techniques) -> None:
         self._config, self._device, self._techniques = techniques.config, techniques.config.device, techniques
         self.fwd_bwd = ForwardBackward(techniques)
-        self._tapes = TapeRunner(self.fwd_bwd, self._before_pass)
+        self._tapes = TapeRunner(self.fwd_bwd, self._before_pass, self._before_capture)
         self.drop_graphs = self._tapes.drop_graphs
         self._planner = Planner(techniques, self._tapes.tree, self.drop_graphs)
         self._first_shapes: list[torch.Size] | None = None
@@ -174,6 +175,15 @@ class Engine:
         self._note_shapes()
         self.fwd_bwd.follow_structure()
         self._disable_for_params()
+
+    def _before_capture(self, leaves: Collection[Tensor]) -> None:
+        """Free dead autograd graphs and CUDA graphs. The first would break a capture, and both hold memory.
+
+        A full collection takes as long as the capture, so a further bucket gets one only if it may need it.
+        """
+        gc.collect(1)
+        if not self._tapes.has_graphs or any(map(accumulator_is_held, leaves)):
+            gc.collect()
 
     def _note_shapes(self) -> None:
         self._first_shapes = self._first_shapes or self._shapes

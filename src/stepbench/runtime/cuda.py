@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import gc
 import importlib.util
 import types
 import warnings
@@ -110,16 +109,14 @@ class Cuda:
     def capture(self, work: Callable[[], T]) -> tuple[Action, T]:
         """Capture `work` without running its kernels.
 
-        Returns the replay function, and what `work` returned.
+        Returns the replay function, and what `work` returned. A backward pass in it fails if an earlier
+        autograd graph, even a dead one, holds a leaf's AccumulateGrad node on the default stream.
         """
         (replay,), result = self.capture_parts(lambda _: work())
         return replay, result
 
     def capture_parts(self, work: Callable[[Action], T]) -> tuple[list[Action], T]:
         """Like `capture`, but each call of the function that `work` gets ends a graph and begins the next."""
-        gc.collect()  # a dead autograd graph keeps nodes on the default stream, which break a capture
-        if not self._graphs:  # a pool dies with its last graph
-            self._pool = torch.cuda.graph_pool_handle()
         graphs: list[torch.cuda.CUDAGraph] = []
 
         def begin_next() -> None:
@@ -130,6 +127,8 @@ class Cuda:
             graphs[-1].capture_begin(self._pool, capture_error_mode="thread_local")
 
         with gc_paused(), self.own_stream():  # freeing an old graph in the middle would break the capture
+            if not self._graphs:  # a pool dies with its last graph
+                self._pool = torch.cuda.graph_pool_handle()
             begin_next()
             try:
                 torch.cuda.current_blas_handle()  # allocate the workspace now, outside the first phase

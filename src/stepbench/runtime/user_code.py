@@ -51,14 +51,17 @@ class CodeLog:
     """Logs the Python functions that run in this thread, with `sys.setprofile`."""
 
     def __init__(
-        self, on_user_code: Callable[..., None] | None = None, on_builtin: Callable[..., None] | None = None
+        self,
+        on_user_code: Callable[..., None] | None = None,
+        on_builtin: dict[str, Callable[..., None]] | None = None,
     ) -> None:
         """`on_user_code(frame)` is called before each of the user's functions starts.
 
-        `on_builtin(frame, function)` is called before each C function. Either can stop the call by raising.
+        `on_builtin[name](function)` is called before each C function of that name. Either can stop the call
+        by raising.
         """
         self.functions: Functions = {}
-        self._on_user_code, self._on_builtin = on_user_code, on_builtin
+        self._on_user_code, self._on_builtin = on_user_code, on_builtin or {}
         self._outer: set[FrameType] = set()
 
     @contextlib.contextmanager
@@ -76,8 +79,9 @@ class CodeLog:
                 self._outer = set()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if event == "c_call" and self._on_builtin:
-            self._on_builtin(frame, argument)
+        if event == "c_call":
+            if argument.__name__ in self._on_builtin:
+                self._on_builtin[argument.__name__](argument)
         elif event == "call":
             if frame.f_code is _READ_VARIABLE and not self._is_unrelated(frame):
                 variables_read.add(frame.f_locals["key"])

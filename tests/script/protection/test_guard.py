@@ -32,6 +32,18 @@ def test_native_code_and_programs_cannot_write(project, guard):
     assert run_protected(project) == "\n"
 
 
+def test_an_empty_or_null_path_fails_as_it_does_without_the_guard(project, guard):
+    script = """
+    import ctypes, errno, os
+    libc = ctypes.CDLL(None, use_errno=True)
+    for path in (b"", None):
+        for call, *rest in ((libc.unlink,), (libc.mkdir, 0o755), (libc.open, os.O_CREAT, 0o644)):
+            print(call(path, *rest), errno.errorcode[ctypes.get_errno()])
+    """
+    fill(project, {"train.py": script})
+    assert run_protected(project) == "-1 ENOENT\n" * 3 + "-1 EFAULT\n" * 3
+
+
 def test_a_project_inside_a_cache_folder_is_protected(project, guard, monkeypatch):
     monkeypatch.setenv("HF_HUB_CACHE", str(project.parent))
     fill(project, FILES)

@@ -416,6 +416,13 @@ class ScriptEngine(Engine):
         for param in self._config.trainable() if "graph" in self.techniques else ():
             autograd_graph.renew_accumulator(param)
 
+    def _before_capture(self, leaves: Collection[Tensor]) -> None:
+        """That loss may also hold a leaf that is not among the model's parameters."""
+        for leaf in leaves:
+            if autograd_graph.accumulator_is_held(leaf) and not autograd_graph.has_hooks(leaf):
+                autograd_graph.renew_accumulator(leaf)
+        super()._before_capture(leaves)
+
     def _before_check(self) -> None:
         """A new hook on a parameter fails a guard, and so leads here too."""
         self._on_check()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import weakref
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 import torch
@@ -45,7 +45,14 @@ _SPLIT_DIFFERS = "a separate graph for the backward pass gives other gradients t
 class TapeRunner:
     """Owns a step's call tree and its graphs, and stops recording and capturing where that does not pay."""
 
-    def __init__(self, fwd_bwd: ForwardBackward, before_pass: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        fwd_bwd: ForwardBackward,
+        before_pass: Callable[[], None],
+        before_capture: Callable[[Collection[Tensor]], None],
+    ) -> None:
+        """`before_capture` gets the leaves that the backward pass reaches."""
+        self._before_capture = before_capture
         self._fwd_bwd, self._techniques, self._before_pass = fwd_bwd, fwd_bwd.techniques, before_pass
         self._device, self._optimizer, gpu = fwd_bwd.device, fwd_bwd.config.optimizer, fwd_bwd.config.gpu
         self._accumulates = fwd_bwd.config.accumulate > 1  # then the update is in none of these graphs
@@ -57,6 +64,10 @@ class TapeRunner:
         self.captures, self._tried_split = 0, weakref.WeakSet[Versions]()
         self.activations_of: object = None  # the split pass whose activations are in the graphs' pool
         self.keeps_changing = False  # some value changes so often that tapes are not worth recording
+
+    @property
+    def has_graphs(self) -> bool:
+        return bool(self._graphs)
 
     def begin_call(self) -> None:
         self._graphs.calls = self.calls = self.calls + 1
@@ -218,6 +229,7 @@ class TapeRunner:
         reason = warmup.unsupported_reason
         if not reason:
             del probe
+            self._before_capture(warmup.gradient_dtypes)
             try:
                 with undone():
                     graph = make(warmup)

@@ -73,7 +73,7 @@ class Probe:
             if not guard or frame.f_code not in guard.user_code:
                 raise UserCodeReached(f"{caller()} is your code, called from inside a torch function")
 
-        log = CodeLog(on_user_code, self._refuse_reads)
+        log = CodeLog(on_user_code, dict.fromkeys(_READ_MEMORY, self._refuse_read))
         try:
             with self._context(), recorder.watching(), self.effects, log.watching():
                 result = call.function(*args, **kwargs)
@@ -90,9 +90,9 @@ class Probe:
             _require_new(result, (args, kwargs), guard)
         return result
 
-    def _refuse_reads(self, _: FrameType, builtin: Any) -> None:
+    def _refuse_read(self, builtin: Any) -> None:
         """Refuse `tolist` and `numpy` on the device's tensors, which a dispatch mode may not see."""
-        owner = builtin.__self__ if builtin.__name__ in _READ_MEMORY else None
+        owner = builtin.__self__
         if isinstance(owner, Tensor) and owner.device == self._device:
             raise NotReplayable(f"{caller()} copies between the CPU and the GPU")
 

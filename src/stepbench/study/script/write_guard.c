@@ -31,6 +31,10 @@ static int is_listed(const char *real) {
 /* Whether the path's folder is one whose entries may be made and removed. If not, it sets errno. */
 static int may_change(int at, const char *path) {
     char folder[PATH_MAX + 32], real[PATH_MAX];
+    if (!path || !path[0]) { /* CUDA's driver unlinks "" */
+        errno = path ? ENOENT : EFAULT;
+        return 0;
+    }
     if (path[0] == '/') snprintf(folder, sizeof folder, "%s", path);
     else if (at == AT_FDCWD) snprintf(folder, sizeof folder, "./%s", path);
     else snprintf(folder, sizeof folder, "/proc/self/fd/%d/%s", at, path);
