@@ -87,6 +87,7 @@ class _Process:
     def _attach(self) -> None:
         from stepbench.script.hooks.install import install
         from stepbench.script.hooks.session import Session
+        from stepbench.script.prefetch import empty_queues
 
         orders, send, steps, after_step = self._orders, self._channel.send, self._orders.steps, None
         if orders.inspects and steps:
@@ -100,10 +101,13 @@ class _Process:
                 from stepbench.script.tracing import Tracer
 
                 Tracer(self._session, send, steps, orders.trace)
+            if orders.is_trial:
+                empty_queues(send, self._session.last_warmup)
             install(self._session)
         elif self._boost.session and steps:
             from stepbench.script.boost.reporting import StepReporter
 
+            empty_queues(send, lambda: self._reporter.last_warmup() if self._reporter else None)
             self._reporter = StepReporter(self._boost.session, send, steps, orders.warmup, after_step)
 
     def forget(self) -> None:

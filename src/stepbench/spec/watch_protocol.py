@@ -14,6 +14,7 @@ Topic = Literal[
     "described",
     "step",
     "processes",
+    "workers",
     "warning",
     "totals",
     "inspected",

@@ -141,6 +141,89 @@ def test_a_check_of_shapes_does_not_stand_for_an_evaluation_in_another_folder(
     assert row.fits is None and "metrics.py:2 looks like evaluation" in row.observed["doubts"][0]
 
 
+STAGES = """
+import torch
+from torch.utils.data import DataLoader
+
+def loader(count, rows, length):
+    return DataLoader(torch.ones(count, length, 8), rows)
+
+def loss_of(model, x):
+    return model(x.cuda()).sum()
+
+@torch.no_grad()
+def evaluate(batches):
+    model.eval()
+    return [loss_of(model, x).item() for x in batches]
+
+@torch.no_grad()
+def average():
+    return dict(zip(["weight", "bias"], enumerate_weights()))
+
+def enumerate_weights():
+    return model[1].parameters()
+
+def train(batches, epochs, each_epoch=lambda epoch: None, each_step=lambda x: x):
+    for epoch in range(epochs):
+        each_epoch(epoch)
+        model.train()
+        for x in batches:
+            loss_of(model, each_step(x)).backward()
+            optimizer.step()
+        average()
+
+model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Linear(8, 16000)).cuda()
+optimizer, training, held_out = torch.optim.SGD(model.parameters()), loader(40, 4, 64), loader(8, 4, 64)
+"""
+VALIDATES = "train(training, 2, lambda epoch: epoch and evaluate(held_out))"
+
+
+@slow
+@pytest.mark.parametrize(
+    "source",
+    [
+        f"test = loader(4, 4, 2**17)\n{VALIDATES}\nevaluate(test)",
+        f"{VALIDATES}\nevaluate(loader(8, 8, 2**16))",
+        "train(training, 2)\nwith torch.no_grad():\n    loss_of(model, torch.ones(2**19, 8))",
+        "train(training, 2)\ntrain([torch.ones(2**19, 8)] * 2, 1)",
+    ],
+    ids=["longer test", "later loader", "no_grad alone", "second stage"],
+)
+def test_what_follows_the_training_is_reached(estimate_code, source):
+    row = estimate_code(STAGES + source, scan_time=8)
+    assert row.fits == "no" and row.memory.peak_bytes > 2**19 * 16000 * 4, (row.reason, row.observed)
+
+
+FROZEN = "model[0].requires_grad_(False)\n"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("source", "doubt"),
+    [
+        (f"{FROZEN}model[0].bias.requires_grad = True\ntest = loader(8, 4, 32)\n{VALIDATES}", None),
+        ("train(training, 9**9, lambda epoch: model[0].requires_grad_(epoch > 999))", "may unfreeze"),
+        (
+            f"{FROZEN}def thaw(epoch):\n    if epoch > 999:\n        model[0].weight.requires_grad = True\n"
+            "train(training, 9**9, thaw)",
+            "may unfreeze",
+        ),
+        ("train(training, 2, each_step=lambda x: x[:, :8])", "resizes the loader's 4×64×8 to 4×8×8"),
+        ("for n in range(64, 9**9):\n    train(loader(40, 4, n), 9**9)", "a training loader in each round"),
+        (
+            "kept = []\ntrain(training, 2, each_step=lambda x: kept.append(x.cuda().repeat(20, 1, 1)) or x)",
+            "keeps",
+        ),
+    ],
+    ids=["none", "in each epoch", "at some epoch", "curriculum", "stages", "growth"],
+)
+def test_a_script_that_may_need_more_later_gets_no_yes(estimate_code, source, doubt):
+    row = estimate_code(f"{STAGES}evaluate(held_out)\n{source}", scan_time=2)
+    doubts = row.observed.get("doubts", [])
+    assert (row.fits, len(doubts)) == (("yes", 0) if doubt is None else (None, 1)), (row.reason, doubts)
+    assert doubt is None or doubt in doubts[0]
+
+
 @pytest.mark.parametrize(
     ("source", "options", "status", "cause"),
     [

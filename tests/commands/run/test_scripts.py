@@ -11,9 +11,11 @@ import stepbench
 from stepbench import UsageError
 from stepbench.base import script_command
 from stepbench.commands.diff.diff import Limits, diff
+from stepbench.compat import patch_points
 from stepbench.report.labels import command_of
 from stepbench.report.sharing import shareable
 from stepbench.results.consistency import problems
+from stepbench.script.prefetch import empty_queues
 from stepbench.script.timeline.work import InputReader, Work
 from stepbench.spec.watch_protocol import StepReport
 from stepbench.study.script.trial import _without_rare_saves
@@ -199,6 +201,41 @@ def test_saving_counts_only_if_it_is_part_of_the_usual_step(saving, kept):
     step = StepReport("measured", [], 0, 0, 0, False, 0, 0)
     messages = [("step", step._replace(saving_ms=float(at in saving))) for at in range(7)]
     assert [content[0] for _, content in _without_rare_saves(messages, 6)].count("measured") == kept
+
+
+PREFETCHES = """
+import time, torch
+
+class Slow(torch.utils.data.Dataset):
+    def __len__(self):
+        return 21
+
+    def __getitem__(self, index):
+        return time.sleep(0.3) or torch.ones(4)
+
+model, loader = torch.nn.Linear(4, 2), torch.utils.data.DataLoader(Slow(), num_workers=3, prefetch_factor=3)
+for step, x in enumerate(loader):
+    model(x).sum().backward()
+    with torch.no_grad():
+        model.weight -= 0.01 * model.weight.grad
+    time.sleep(1.5 * (step == 0))
+"""
+
+
+@pytest.mark.slow
+def test_batches_that_were_queued_during_the_warmup_do_not_hide_a_slow_loader(project):
+    (project / "prefetches.py").write_text(PREFETCHES)
+    (row,) = stepbench.run("prefetches.py", rounds=1, steps=7, progress=False).rows
+    assert row.watch.steps == 6  # two batches from each worker
+    assert row.samples_per_s < 15  # the workers give 10, and the queue hundreds
+
+
+@pytest.mark.parametrize("length", [3, 12])
+def test_an_epoch_keeps_all_its_batches_when_the_queue_is_emptied(monkeypatch, length):
+    monkeypatch.setattr(*patch_points.NEXT_BATCH, getattr(*patch_points.NEXT_BATCH))
+    empty_queues(lambda *_: None, lambda: 1)
+    given = [int(batch) for batch in torch.utils.data.DataLoader(range(length), num_workers=2)]
+    assert given == [*range(4, length), *range(min(4, length))]
 
 
 ATTENDS = """

@@ -57,6 +57,15 @@ def row_of(steps, rates=None):
     return report.fill(Row(id="id", model="train.py", variant={"set": {"arguments": []}}), 0)
 
 
+@pytest.mark.parametrize(("workers", "warns"), [(0, False), (1, False), (8, True)])
+def test_a_short_watch_says_that_the_loaders_queue_may_hide_waits(workers, warns):
+    report = ScriptRow(20)
+    for message in [*[("step", list(step(data=1, workers=workers)))] * 20, ("stopping", None)]:
+        report.receive(*message)
+    row = report.fill(Row(id="id", model="train.py", variant={}), 0)
+    assert any("Use --steps 160" in warning for warning in row.warnings) == warns
+
+
 def text_of(row):
     output = io.StringIO()
     print_results(Results(command="watch", rows=[row]), Console(file=output, width=80))

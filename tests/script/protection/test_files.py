@@ -144,6 +144,17 @@ def test_sqlite_works_on_a_copy_with_the_latest_transactions(project):
     database.close()
 
 
+def test_the_files_that_sqlite_makes_by_itself_can_be_copied(project):
+    script = """
+    import os, shutil, sqlite3
+    os.mkdir("out")
+    database = sqlite3.connect("out/runs.db", isolation_level=None)
+    database.executescript("pragma journal_mode=wal; create table runs(n)")
+    print(sorted(os.listdir(shutil.copytree("out", "copy"))))
+    """
+    assert_same_as_real(project, script)
+
+
 def test_subprocesses_and_shell_commands_share_the_view(project, guard):
     fill(project, EARLIER)
     script = """

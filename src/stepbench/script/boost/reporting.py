@@ -65,6 +65,10 @@ class StepReporter:
             lambda: session.patch(sys.modules[_SAFETENSORS], "serialize_file", self._hook_saving),
         )
 
+    def last_warmup(self) -> int | None:
+        """The number of the running step, if it may be the last of the warm-up."""
+        return self._steps if self._warmup_left == 1 else None
+
     def finish(self) -> None:
         self._report(wait=True)
 

@@ -85,7 +85,7 @@ class Session:
         self._timeline = Timeline(self._clock, self._steps, self._dependence, self._loss_end, steps)
         self._flops = FlopProbe(send, self._steps)
         self.listen(self._flops.on_segment)
-        self._in_activity = False
+        self.last_warmup, self._in_activity = self._steps.last_warmup, False
         self._thread = threading.get_ident()
         self._place: _Place = "script"
         self._call: Segment | None = None  # the outermost call that is still running

@@ -83,7 +83,9 @@ class Overlay:
             return None
         if not stat.S_ISDIR(mode := mode_of(found)):
             raise _error(errno.ENOTDIR if mode else errno.ENOENT, path)
-        names = dict.fromkeys([*listdir(found), *listdir(self._upper + real)])
+        for name in (written := listdir(self._upper + real)):
+            self._changes.note_name(name)  # native code may have made it, as SQLite makes its journal
+        names = dict.fromkeys([*listdir(found), *written])
         return [name for name in names if not self.may_hide(name) or mode_of(self._located(join(real, name)))]
 
     def remove(self, path: str, is_folder: bool) -> None:

@@ -3,7 +3,7 @@
 - `startup` turns on the simulated GPU when the script imports torch, and patches each later library.
 - `weights` and `downloads` keep pretrained weights from being read or fetched.
 - `sizes` and `scan` find a data loader's largest batches, and `feed` gives them to the script.
-- `session` follows the training, and ends the script once it has seen enough. `frameworks` and `evaluation`
-  see to it that evaluation is among that.
+- `session` follows the training, and ends the script once it has seen enough. `frameworks` and `unreached`
+  see to it that evaluation is among that, and `later_changes` says what may still come. They read `own_code`.
 - `phases` labels the allocations, and `answer` turns them into the row.
 """

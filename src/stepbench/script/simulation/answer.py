@@ -6,6 +6,7 @@ real run may need beyond that is a doubt, and a row with a doubt never says that
 
 import dataclasses
 import itertools
+import math
 import weakref
 from collections import Counter
 from collections.abc import Iterator
@@ -28,7 +29,8 @@ from stepbench.simulator.memory import replay
 from stepbench.simulator.memory.alloc_trace import Block, Change, Event
 from stepbench.spec.simulation_orders import SimulationOrders
 
-_NOTABLE_GROWTH = 10**6
+_LONG_RUN = 100_000  # updates, over which what each one keeps adds up, unless an epoch has more
+_RESIZED = 1.1  # a model's input and the loader's batch differ by more than a shift for the labels
 # Changing shapes fragment the allocator's cache, which a few steps do not show. A "yes" leaves this share of
 # the activations and temporaries free. It is an allowance, and no measured value.
 _FRAGMENTATION = 0.2
@@ -46,6 +48,7 @@ class Seen:
     optimizers: dict[int, torch.optim.Optimizer] = dataclasses.field(default_factory=dict)
     feeds: dict[object, Feed] = dataclasses.field(default_factory=dict)
     inputs: dict[int, set[Size]] = dataclasses.field(default_factory=dict)  # of each model's training calls
+    frozen_inputs: set[Size] = dataclasses.field(default_factory=set)  # of models that are not trained
     latest_inputs: Size | None = None
     # The live bytes and the latest inputs, at the end of each update that had only the largest batch.
     settled: list[tuple[int, Size | None]] = dataclasses.field(default_factory=list)
@@ -65,8 +68,8 @@ class Seen:
             yield from (*model.parameters(), *model.buffers())
 
 
-def fill(orders: SimulationOrders, seen: Seen, pending: list[str], error: BaseException | None) -> Row:
-    """Return the row. `pending` is what the script never got to, and `error` ended it after its training."""
+def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseException | None) -> Row:
+    """Return the row. `unseen` has the doubts about what did not run, and `error` ended the script late."""
     row, target = orders.row.model_copy(deep=True), orders.target
     feeds = [feed for feed in seen.feeds.values() if feed.latest]
     if not any(feed.trains for feed in feeds):  # the batches were taken in advance, as by `list(loader)`
@@ -80,7 +83,8 @@ def fill(orders: SimulationOrders, seen: Seen, pending: list[str], error: BaseEx
     _describe(row, seen, feeds)
     row.warnings += _caveats(seen, feeds)
     _allow_for_shapes(row, feeds, target)
-    doubts = [*_doubts_about_data(seen, feeds), *_doubts_about_steps(seen), *(f"{text}." for text in pending)]
+    doubts = [*_doubts_about_data(seen, feeds), *_doubts_about_steps(seen), *unseen]
+    doubts += _doubts_about_growth(seen, feeds, (target.memory_bytes or 0) - (row.memory.process_bytes or 0))
     if error:
         doubts.append(f"the script failed after its training steps: {summary(error, 200)}")
     if doubts:
@@ -190,13 +194,34 @@ def _doubts_about_data(seen: Seen, feeds: list[Feed]) -> Iterator[str]:
             yield "the batches vary in shape and come from no DataLoader, so a later one may be larger."
     elif len({inputs for _, inputs in seen.settled}) > 1:
         yield "the model's inputs vary in shape although the loader's batch does not, so they may get larger."
+    elif resizing := _resizing(seen, feeds):
+        yield f"{resizing}. A schedule may make that larger later."
+
+
+def _resizing(seen: Seen, feeds: list[Feed]) -> str | None:
+    """Describe how the script resizes the loader's batch, if no model gets any part of it in its own size."""
+    loaded = [shape for feed in feeds if feed.trains for _, shape in feed.scan.batches[0].size.shapes]
+    given = [
+        shape for inputs in seen.frozen_inputs.union(*seen.inputs.values()) for _, shape in inputs.shapes
+    ]
+    pairs = [(a, b) for a in loaded for b in given if len(a) == len(b) > 1 and a[0] == b[0]]
+    sizes = [sorted(map(math.prod, pair)) for pair in pairs]
+    if not pairs or any(larger <= _RESIZED * smaller for smaller, larger in sizes):
+        return None
+    before, after = max(pairs, key=lambda pair: list(map(math.prod, pair)))
+    return f"the script resizes the loader's {'×'.join(map(str, before))} to {'×'.join(map(str, after))}"
+
+
+def _doubts_about_growth(seen: Seen, feeds: list[Feed], free_bytes: int) -> Iterator[str]:
+    """What each update keeps counts twice, since concatenating it makes a copy."""
+    live = [live_bytes for live_bytes, _ in seen.settled]
+    growth = min((after - before for before, after in itertools.pairwise(live)), default=0)
+    epochs = [feed.length() for feed in feeds if feed.trains and feed.length() < math.inf]
+    if growth > 0 and 2 * growth * max([_LONG_RUN, *epochs]) > free_bytes:
+        yield f"each update keeps {size(growth)} more on the GPU. If that goes on, the GPU fills up."
 
 
 def _doubts_about_steps(seen: Seen) -> Iterator[str]:
-    live = [live_bytes for live_bytes, _ in seen.settled]
-    growth = min((after - before for before, after in itertools.pairwise(live)), default=0)
-    if growth > _NOTABLE_GROWTH:
-        yield f"each update keeps {size(growth)} more on the GPU. If that goes on, no GPU is large enough."
     if seen.progress.updates < 2:
         yield "the script made only one update, so no pass ran beside the optimizer's state."
     if line := seen.simulator.counted_at:

@@ -37,7 +37,7 @@ class Feed:
 
     def __init__(self, loader: Any, seconds: float, simulator: GuessingSimulator, progress: Progress) -> None:
         self.loader, self.seconds, self.simulator, self.progress = loader, seconds, simulator, progress
-        self.trains = self.evaluates = False
+        self.is_used = self.trains = self.evaluates = False
         self.unsimulated_bytes = 0  # what evaluation would have kept of the batches that it did not get
         self._steady_batches = 0  # given since the first update
         self.latest: Progress | None = None  # as of the latest batch
@@ -45,6 +45,11 @@ class Feed:
     @functools.cached_property
     def scan(self) -> Scan:
         return scan(self.loader, self.seconds, self.simulator)
+
+    @property
+    def largest(self) -> int:
+        """The elements of its largest batch."""
+        return max((batch.size.elements for batch in self.scan.batches), default=0)
 
     @property
     def is_covered(self) -> bool:
@@ -58,7 +63,7 @@ class Feed:
         sizes = [batch.size for batch in self.scan.batches]
         return max(range(len(sizes)), key=lambda index: (sizes[index].rows, sizes[index].rank))
 
-    def _length(self) -> float:
+    def length(self) -> float:
         with contextlib.suppress(TypeError):
             return len(self.loader)
         return self.scan.count if self.scan.is_complete else float("inf")
@@ -80,7 +85,7 @@ class Feed:
         if latest := self.latest:  # the script may take one batch of each pass, with `next(iter(loader))`
             is_trained_on = progress.training_calls > latest.training_calls
             self.trains |= is_trained_on and progress.inference_calls == latest.inference_calls
-        length = self._length() if self.scan.batches else 0
+        length = self.length() if self.scan.batches else 0
         training_before, inference_before = progress.training_calls, progress.inference_calls
         kept: list[int] = []  # the live bytes before each batch of an evaluation
         started, in_order = time.monotonic(), 0

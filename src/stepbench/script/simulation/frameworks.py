@@ -29,7 +29,7 @@ def follow_trainer(module: Any, session: Session) -> None:
 
     @functools.wraps(train)
     def train_with_callback(trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        session.has_trainer, session.awaits_validation = True, trainer.eval_dataset is not None
+        session.has_trainer, session.awaits_validation = True, trainer.args.eval_strategy != "no"
         trainer.add_callback(EvaluateEarly())
         try:
             return train(trainer, *args, **kwargs)
@@ -46,6 +46,9 @@ def follow_lightning(module: Any, session: Session) -> None:
     class ValidateEarly(module.Callback):  # type: ignore[misc]
         def on_train_start(self, trainer: Any, model: Any) -> None:
             session.has_trainer, session.awaits_validation = True, trainer.enable_validation
+            for callback in trainer.callbacks:
+                if isinstance(callback, module.callbacks.BaseFinetuning):
+                    session.later_changes.by_callback = f"the callback {type(callback).__name__}"
 
         def on_train_batch_end(self, trainer: Any, *_: Any) -> None:
             if session.awaits_validation and session.has_seen_training:

@@ -26,10 +26,12 @@ from stepbench.base.patches import patched
 from stepbench.compat import patch_points
 from stepbench.compat.autograd_graph import backward_is_running, leaves
 from stepbench.compat.tensors import version
-from stepbench.script.simulation import answer
-from stepbench.script.simulation.evaluation import EvaluationSites
+from stepbench.script.simulation import answer, own_code
 from stepbench.script.simulation.feed import Batches, Feed, Progress
+from stepbench.script.simulation.later_changes import LaterChanges
 from stepbench.script.simulation.phases import EVALUATION, Phases
+from stepbench.script.simulation.sizes import size_of
+from stepbench.script.simulation.unreached import UnreachedSites
 from stepbench.simulator.context import SimulatedGpu, needs_real_gpu
 from stepbench.simulator.device.guessing import GuessingSimulator
 from stepbench.simulator.layerdrop import keep_every_layer
@@ -60,8 +62,11 @@ class Session(answer.Seen):
         self.has_trainer = False  # whether Trainer or Lightning runs the loop
         self.awaits_validation = False  # it has one to run
         self._saw_eval_mode = False  # a pass without gradients may also be a part of each training step
-        self._sites = EvaluationSites()
-        self._loaders: weakref.WeakSet[DataLoader[Any]] = weakref.WeakSet()
+        self._sites = UnreachedSites()
+        self.later_changes = LaterChanges(self._sites)
+        self._loaders = weakref.WeakKeyDictionary[
+            DataLoader[Any], list[own_code.Line]
+        ]()  # where each is made
         self._created: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self._steps: Counter[int] = Counter()  # by optimizer
         self._passes = self._passes_in_update = self._calls_when_cut = 0
@@ -69,7 +74,11 @@ class Session(answer.Seen):
         self._training_seen_at: float | None = None
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
             (nn.Module, "__call__", self._call),
-            (nn.Module, "eval", self._eval),
+            (nn.Module, "train", self._train),
+            (torch.no_grad, "__enter__", self._no_grad),
+            (torch.inference_mode, "__enter__", self._no_grad),
+            (torch.Tensor, "requires_grad_", self._requires_grad),
+            (torch.Tensor, "__setattr__", self._set_attribute),
             (*patch_points.RUN_BACKWARD, self._backward),
             (*patch_points.OPTIMIZER_CREATED, self._optimizer_created),
             (DataLoader, "__init__", self._loader_created),
@@ -100,11 +109,13 @@ class Session(answer.Seen):
             progress.training_calls += 1
             self.phases.enter("forward")
             self.note_inputs(module, args, kwargs)
+            self._sites.training = own_code.stack()
         elif is_trained and (not module.training or self.phases.current != "forward"):
             progress.inference_calls += 1
             self.phases.enter(EVALUATION)
             self.evaluated, self._saw_eval_mode = True, self._saw_eval_mode or not module.training
         else:  # a frozen model, such as a teacher
+            self.frozen_inputs.add(size_of({"": [*args], **kwargs}, reads_values=False))
             progress.inference_calls += 1
         self._stop_if_out_of_time()
         simulator.in_model = True
@@ -122,9 +133,24 @@ class Session(answer.Seen):
         )
         self.phases.add_model(model)
 
-    def _eval(self, call: Callable[..., Any], module: nn.Module) -> Any:
+    def _train(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         self._sites.note_stack()
-        return call(module)
+        return call(*args, **kwargs)
+
+    def _no_grad(self, call: Callable[..., Any], context: object) -> Any:
+        self._sites.note_no_grad(depth=2)
+        return call(context)
+
+    def _requires_grad(
+        self, call: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> Any:
+        self.later_changes.note_requires_grad(tensor)
+        return call(tensor, *args, **kwargs)
+
+    def _set_attribute(self, call: Callable[..., None], tensor: torch.Tensor, name: str, value: Any) -> None:
+        if name == "requires_grad":
+            self.later_changes.note_requires_grad(tensor)
+        call(tensor, name, value)
 
     def _backward(self, call: Callable[..., Any], outputs: Any, *args: Any, **kwargs: Any) -> Any:
         if backward_is_running() or not kwargs.get("accumulate_grad", True):
@@ -139,6 +165,7 @@ class Session(answer.Seen):
         self._passes, self._passes_in_update = self._passes + 1, self._passes_in_update + 1
         if self._passes_in_update > _MOST_PASSES_PER_UPDATE:
             self._fail(f"the script ran {_MOST_PASSES_PER_UPDATE:,} backward passes with no optimizer step.")
+        self.later_changes.note_trained(trained)
         self.phases.label_parameters([*trained, *self.tensors()])
         self.phases.enter("forward")
         self.phases.enter("backward")
@@ -204,17 +231,18 @@ class Session(answer.Seen):
             return []
         was_cut = not has_ended or self.progress.has_cut_epoch  # and not just stopped by its trainer
         pending = []
-        used = [feed.loader for feed in self.feeds.values()]
-        evaluated = max((_rows(feed.loader) for feed in self.feeds.values() if feed.evaluates), default=0)
-        for loader in self._loaders if was_cut else ():
-            if _rows(loader) > evaluated and not any(loader.dataset is other.dataset for other in used):
+        evaluated = [feed for feed in self.feeds.values() if feed.evaluates]
+        for loader in list(self._loaders) if was_cut else ():
+            if self._may_need_more(loader, evaluated):
                 pending.append(f"a DataLoader with batches of {_rows(loader):,} was never used")
         # A pass in eval mode without a loader may be only a check of shapes, or a sample.
-        line = None if self._saw_eval_mode and evaluated else self._sites.first_unreached(of_trainers=False)
+        line = None if self._saw_eval_mode and evaluated else self._sites.evaluation(of_trainers=False)
         if was_cut and (self.has_trainer or not self._saw_eval_mode):
-            line = line or self._sites.first_unreached(of_trainers=True)
+            line = line or self._sites.evaluation(of_trainers=True)
         if line:
             pending = [f"{line} looks like evaluation, and was not reached"]
+        elif was_cut and not has_ended and (line := self._sites.later_stage()):
+            pending.append(f"{line} makes another DataLoader or trains again, and was not reached")
         steady = [optimizer for key, optimizer in self.optimizers.items() if self._steps[key] > 1]
         stepped = {id(weight) for optimizer in steady for weight in params_of(optimizer)}
         for optimizer in self._created:
@@ -222,11 +250,25 @@ class Session(answer.Seen):
                 pending.append(f"the optimizer {type(optimizer).__name__} did not get to its second step")
         return list(dict.fromkeys(pending))
 
+    def _may_need_more(self, loader: DataLoader[Any], evaluated: list[Feed]) -> bool:
+        """Whether the loader has not been used, and has a larger batch than those that were evaluated."""
+        used = (feed.loader for feed in self.feeds.values() if feed.is_used)
+        if any(loader.dataset is other.dataset and _rows(loader) <= _rows(other) for other in used):
+            return False
+        if _rows(loader) > max((_rows(feed.loader) for feed in evaluated), default=0):
+            return True
+        return self._feed_of(loader).largest > max(feed.largest for feed in evaluated)
+
     def _loader_created(self, call: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         call(loader, *args, **kwargs)
-        self._loaders.add(loader)
+        self._sites.note_stack()
+        self._loaders[loader] = own_code.stack()
 
     def _iterate(self, call: Callable[..., Any], loader: Any) -> Batches:
+        (feed := self._feed_of(loader)).is_used = True
+        return Batches(feed)
+
+    def _feed_of(self, loader: Any) -> Feed:
         # Trainer makes a new loader for each evaluation, which needs no new scan.
         sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
         collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
@@ -234,14 +276,16 @@ class Session(answer.Seen):
         key = (id(loader.dataset), id(collator), _rows(loader), type(sampler)) if is_plain else id(loader)
         if key not in self.feeds:
             self.feeds[key] = Feed(loader, self._orders.scan_s, self.simulator, self.progress)
-        return Batches(self.feeds[key])
+        return self.feeds[key]
 
     def report(self, error: BaseException | None = None, has_ended: bool = True) -> None:
         """Send the row, or the reason why there is none. The parent explains an ordinary failure."""
         refusal = error if isinstance(error, UnsupportedError) else error and needs_real_gpu(error)
         if self.has_seen_training or (self.progress.updates and error is None):
             pending = self._pending(has_ended and error is None)
-            outcome = Outcome(row=answer.fill(self._orders, self, pending, refusal or error))
+            has_run_whole = has_ended and error is None and not self.progress.ends_epochs
+            doubts = [f"{text}." for text in pending] + ([] if has_run_whole else self._doubts_about_later())
+            outcome = Outcome(row=answer.fill(self._orders, self, doubts, refusal or error))
         elif refusal:
             outcome = Outcome(status="unsupported", reason=str(refusal))
         elif error is None:
@@ -252,6 +296,12 @@ class Session(answer.Seen):
         else:
             return
         self._send("estimated", outcome.model_dump(mode="json"))
+
+    def _doubts_about_later(self) -> list[str]:
+        for feed in self.feeds.values():
+            if feed.trains and not self.has_trainer:
+                self.later_changes.note_training_loader(self._loaders.get(feed.loader, []))
+        return list(self.later_changes.doubts(self.models))
 
     def _fail(self, reason: str) -> NoReturn:
         self._send("estimated", Outcome(status="error", reason=reason).model_dump(mode="json"))

@@ -71,6 +71,10 @@ class Steps:
         """The number of backward passes since the latest update."""
         return self._interval.backward_passes
 
+    def last_warmup(self) -> int | None:
+        """The number of the running step, if it is the last of the warm-up."""
+        return self.count if self.warmup_left == 1 else None
+
     def expect(self, optimizer: object) -> None:
         """Make the first step wait for this newly created optimizer."""
         if not self.count:

@@ -16,6 +16,7 @@ from stepbench.study.script.step_totals import WatchedSteps
 
 # torch.distributed keeps a log of its latest collectives, which looks like a leak until it is full.
 _COLLECTIVES_LOG_BYTES = 16 * 10**6
+_STEPS_PER_WORKER = 20  # ten times the batches that each has queued by default
 _NOT_COUNTED = "they are counted in a warm-up step after the first, and there was none with a model's call"
 
 
@@ -127,6 +128,12 @@ class ScriptRow:
         wanted = self._wanted
         if wanted and 0 < watch.steps < wanted and watch.ending not in ("stopped", "running"):
             yield f"the script ended after {watch.steps:,} of the {wanted:,} steps asked for."
+        enough = _STEPS_PER_WORKER * watch.loader.workers if watch.loader else 0
+        if watch.ending == "stopped" and watch.steps < enough and "workers" not in self.received:
+            yield (
+                "the loader's workers queue batches during the warm-up, so these few steps may wait less "
+                f"for data than later ones. Use --steps {enough} or more."
+            )
         if count := self._steps.measured_while_compiling:
             yield f"torch.compile compiled in {count:,} of the measured steps. Raise --warmup, or omit it."
         if others := _other_accelerators(devices):

@@ -5,6 +5,7 @@ import os
 import re
 import shutil
 import signal
+import statistics
 import subprocess
 import sys
 import time
@@ -35,6 +36,10 @@ _PLANS_LEFT_OUT = (
     "A real run pays for one at each new shape of batch, so its first steps are slower."
 )
 _NOTABLE_PLANS_S = 0.2
+_WAITING = 1.5  # times the median step
+_FEWER_STEPS_THAN_WORKERS = (
+    "the loader has more workers than steps were timed, which hides its waits. Use --steps {}."
+)
 _EXITED = "the script exited with status"
 _NAME_THE_FUNCTION = "If a function in it builds the model, name that, as in file.py:build."
 _FEWEST_STEPS = 3  # of a script that ends before all its steps are measured
@@ -110,7 +115,9 @@ def run_trial(job: RowJob, launcher: Launcher, timeout: float, trace: Path | Non
         messages, status = list[_Message](), None
         with contextlib.suppress(_TimedOut):
             status = trial.run(lambda *message: messages.append(message), check_time)
-        for message in messages if trace else _without_rare_saves(messages, trial.steps):
+        for message in (
+            messages if trace else _in_whole_rounds(_without_rare_saves(messages, trial.steps), trial.steps)
+        ):
             report.receive(*message)
         if status is None:
             outcome = Outcome(status="timeout", reason=_where_it_hung(report.fill(row, None), timeout))
@@ -140,8 +147,29 @@ def _without_rare_saves(messages: list[_Message], wanted: int) -> list[_Message]
     saving = [at for at in measured[:wanted] if steps[at].saving_ms]
     if len(measured[:wanted]) - len(saving) <= max(len(saving), _FEWEST_STEPS - 1):
         return messages
-    left_out = {at: ("step", steps[at]._replace(kind="evaluating")) for at in saving + measured[wanted:]}
-    return [left_out.get(at, message) for at, message in enumerate(messages)]
+    return _left_out(messages, saving + measured[wanted:])
+
+
+def _in_whole_rounds(messages: list[_Message], wanted: int) -> list[_Message]:
+    """If steps wait for the loader, leave out the last few, so that each worker has given as many batches.
+
+    Workers finish their batches together. So one step in each round waits for all of them.
+    """
+    workers = max((content for topic, content in messages if topic == "workers"), default=1)
+    steps = {at: StepReport(*content) for at, (topic, content) in enumerate(messages) if topic == "step"}
+    measured = [at for at, step in steps.items() if step.kind == "measured"]
+    times = [sum(filter(None, steps[at].phases_ms)) for at in measured[:wanted]]
+    if not (times and max(times) > _WAITING * statistics.median(times)) or len(times) % workers == 0:
+        return messages
+    if len(times) < workers:
+        return [*messages, ("warning", _FEWER_STEPS_THAN_WORKERS.format(2 * workers))]
+    return _left_out(messages, measured[len(times) - len(times) % workers :])
+
+
+def _left_out(messages: list[_Message], places: list[int]) -> list[_Message]:
+    """The messages, with the steps at these places no longer counting as measured."""
+    changed = {at: ("step", StepReport(*messages[at][1])._replace(kind="evaluating")) for at in places}
+    return [changed.get(at, message) for at, message in enumerate(messages)]
 
 
 def add_log(outcome: Outcome, folder: Path) -> None:
