@@ -22,7 +22,7 @@ from stepbench.base import gpus
 
 SCRIPT = Path(__file__).with_name("scripts") / "whole_runs.py"
 RUNS = ("trainer", "trl", "lightning", "plain")
-MARK, TIMEOUT_S = "PEAKS ", 140
+MARK, TIMEOUT_S = "PEAKS ", 400
 ENVIRONMENT = os.environ | {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "2"}
 # The real script cannot tell these phases apart.
 TOGETHER = ("forward", "evaluation", "setup")

@@ -221,6 +221,7 @@ def test_a_task_that_does_not_shift_its_labels_keeps_them_all(run, tmp_path):
     assert verdicts(run(model, **RAGGED, packing="off,on")) == ["match", "match"]
 
 
+@pytest.mark.slow
 def test_other_tasks_train_on_ragged_batches_but_a_traced_graph_cannot(run, tmp_path):
     classifier = model_file(tmp_path, "bert", "BertForSequenceClassification")
     rows = run("mini-t5", classifier, **RAGGED, compile="off,fx").rows
@@ -229,6 +230,7 @@ def test_other_tasks_train_on_ragged_batches_but_a_traced_graph_cannot(run, tmp_
     assert not any("FLOPs" in warning for row in rows for warning in row.warnings)
 
 
+@pytest.mark.slow
 def test_an_estimate_is_for_the_largest_batch(estimate, tmp_path):
     rare = lengths_file(tmp_path, "10\n" * 100_000 + "100\n")
     results = estimate("mini-llama", lengths=rare, packing="off,on", batch=16, gpu="l4")

@@ -26,6 +26,7 @@ def test_a_family_without_a_default_gets_query_and_value_and_the_table_says_so(e
     assert "LoRA adapts q_proj, v_proj in model.layers." in rendered(results)
 
 
+@pytest.mark.slow
 def test_the_frozen_base_keeps_the_type_of_its_config(estimate, tmp_path):
     path = config_file(tmp_path, model_type="llama", vocab_size=100, torch_dtype="bfloat16")
 

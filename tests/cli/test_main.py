@@ -107,6 +107,7 @@ def test_a_stopped_parent_keeps_its_rows_and_leaves_nothing_behind(tmp_path, sto
     assert [row.status for row in stepbench.load(out).rows] == ["ok"]
 
 
+@pytest.mark.slow
 def test_models_and_doctor():
     assert "124,439,808" in command("models").stdout
     done = command("doctor")

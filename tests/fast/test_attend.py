@@ -256,6 +256,7 @@ def test_views_of_the_output_stay_views_and_copies_copies(gpu, call):
     assert "attend" in pair.train(torch.randn(2, 4, 8).to(gpu) for _ in range(2)).used
 
 
+@pytest.mark.slow
 def test_techniques_speak_of_the_latest_call(gpu, monkeypatch):
     monkeypatch.setattr(match_attention, "_MAX_DENSE_SEQ_LEN", 5)
     model = Attention(written_to_a_copy).to(gpu)

@@ -28,6 +28,7 @@ def mixture(device, experts="batched_mm", dtype=torch.float32):
     return model.to(device).train()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("padded", [None, 2])
 def test_the_routers_loss_keeps_the_graph_and_one_compiled_graph(gpu, padded):
     pair = Pair(mixture(gpu), max_grad_norm=1.0).train(text(seed, gpu, padded=padded) for seed in range(3))
@@ -53,6 +54,7 @@ def test_checkpointed_blocks_collect_the_routers_logits_once(gpu, reentrant):
     assert "compile" in Pair(model).train(text(seed, gpu) for seed in range(3)).used
 
 
+@pytest.mark.slow
 def test_a_checkpoint_around_the_model_collects_them_again(gpu):
     def loss_fn(model, batch):
         def loss(embedded):
@@ -63,6 +65,7 @@ def test_a_checkpoint_around_the_model_collects_them_again(gpu):
     assert "compile" in Pair(mixture(gpu), loss_fn=loss_fn).train(text(seed, gpu) for seed in range(2)).used
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("layers", "checkpointed"), [(True, False), (True, True), ([1], False)])
 def test_hidden_states_are_collected_as_in_eager_mode(gpu, layers, checkpointed):
     def loss_fn(model, batch):

@@ -288,6 +288,7 @@ def test_under_unpad_the_capacity_is_a_share_of_the_tokens(gpu, skipping, monkey
     assert max(skipping) <= (tokens / 2 if prompt else tokens)
 
 
+@pytest.mark.slow
 def test_under_unpad_a_masked_loss_may_have_labels_on_the_padding(gpu, skipping):
     def loss_fn(model, batch):
         logits = model(batch["input_ids"], attention_mask=batch["attention_mask"]).logits

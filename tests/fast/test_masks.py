@@ -144,6 +144,7 @@ def test_a_capture_that_runs_other_operators_than_its_warm_up_is_refused():
         player.require_same_operators()
 
 
+@pytest.mark.slow
 def test_experts_keep_the_kernel_of_eager_under_capture(gpu, monkeypatch):
     strategies = getattr(transformers.integrations.moe, "_DEVICE_STRATEGIES", {})
     monkeypatch.setitem(strategies, "cpu", lambda device: (2e12, False))  # as on an A100

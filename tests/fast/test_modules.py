@@ -121,6 +121,7 @@ def test_a_reference_model_without_its_adapters_keeps_the_graph(gpu):
     assert "1 kept" in detail(pair.train(text(seed, gpu) for seed in range(4)).ours, "graph")
 
 
+@pytest.mark.slow
 def test_generating_inside_the_loss(gpu):
     def on_own_text(model, batch):
         ids = model.generate(batch["input_ids"], max_new_tokens=2, do_sample=False)

@@ -462,6 +462,7 @@ def next_token(model, batch):
     return functional.cross_entropy(model(batch["input_ids"]).flatten(0, 1), batch["labels"].flatten())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("counts", [False, True], ids=["guarded whole", "guarded by blocks"])
 def test_a_hand_written_model_keeps_every_technique(gpu, counts):
     pair = Pair(Gpt(counts, gpu), loss_fn=next_token)
@@ -474,6 +475,7 @@ def test_a_hand_written_model_keeps_every_technique(gpu, counts):
     assert pair.models[0].calls == pair.models[1].calls
 
 
+@pytest.mark.slow
 def test_many_blocks_that_change_at_once_are_one_change(gpu):
     model = Gpt(True, gpu)
     model.blocks.extend(Block().to(gpu) for _ in range(5))

@@ -135,6 +135,7 @@ def test_a_widening_layer_before_the_blocks_is_no_head(gpu):
     assert "1 compiled graph" in detail(step, "compile") and "runs before them" in why_not(step, "head")
 
 
+@pytest.mark.slow
 def test_a_later_choice_of_attention_kernel_is_followed(monkeypatch):
     codes = []
     noting = aot_autograd(fw_compiler=lambda graph, _: codes.append(graph.code) or make_boxed_func(graph))

@@ -6,6 +6,7 @@ from helpers import ROOT, rendered, user, verdicts
 SIMULATED = f"{ROOT / 'tests' / 'simulated_rows.py'}:build"
 
 
+@pytest.mark.slow
 def test_a_cpu_gets_the_compiled_step_and_is_told_what_it_goes_without(run):
     results = run(user("linear"), compile="off,step,cudagraph", clip=1)
     _, step, captured = results.rows
@@ -23,6 +24,7 @@ def test_a_row_without_a_backward_pass_is_unsupported(run):
     assert row.status == "unsupported" and "backward" in row.reason
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "updates_in_graph"),
     [({"clip": 0.1}, True), ({"accumulate": 2}, True), ({"phases": "forward+backward"}, False)],

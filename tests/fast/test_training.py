@@ -95,6 +95,7 @@ def test_optimizers_and_their_state_stay_the_users(gpu, make, in_graph, accumula
     assert ours["param_groups"] == plain["param_groups"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("limit", "accumulate"), [(0.1, 1), (math.inf, 1), (0.1, 3)])
 def test_clipping_and_accumulation_over_two_shapes(gpu, limit, accumulate):
     options = {"max_grad_norm": limit, "accumulate": accumulate, "loss_fn": lambda m, batch: m(**batch).loss}
@@ -119,6 +120,7 @@ def test_lora_with_padded_batches_of_many_lengths_compiles_once_more_unless_unpa
     assert f"{2 if unpad else 4} compiled graphs" in detail(pair.ours, "compile")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_gradient_checkpointing(gpu, reentrant):
     model = build("llama", gpu)

@@ -177,6 +177,7 @@ def test_packed_batches(gpu, use_cache):
     assert int(detail(step, "graph").split()[0]) <= 3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("left", [False, True])
 @pytest.mark.parametrize("kind", ["bert", "llama"])
 def test_classifiers_pool_where_they_do_in_eager(kind, left):
@@ -280,6 +281,7 @@ def mask_of(batch):
     return batch["attention_mask"][:, 1:]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "loss_fn",
     [
@@ -472,6 +474,7 @@ def test_blocks_that_cannot_be_packed_share_a_bucket(gpu, kind, fields, left):
     assert detail(step, "graph").startswith("1 kept")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("masked", [True, False])
 def test_a_routers_loss_gets_a_bucket_if_it_ignores_the_padding(gpu, masked):
     fields = {"num_local_experts": 4, "num_key_value_heads": 1, "router_aux_loss_coef": 1.0}
@@ -508,6 +511,7 @@ def test_an_encoder_that_gets_no_mask_attends_to_the_padding():
     assert "attends to padding" in done[-1]
 
 
+@pytest.mark.slow
 def test_a_hook_sees_the_padded_batch():
     model, shapes = build("llama", "cpu"), []
     step = stepbench.compile_step(model, torch.optim.SGD(model.parameters(), 0.1), without=QUICK)
@@ -596,6 +600,7 @@ def odd_batches(draw):
     return batch
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mistral", "roberta"])
 def test_any_batch_trains_as_in_eager(gpu, kind):
     auto = transformers.AutoModelForMaskedLM if "bert" in kind else transformers.AutoModelForCausalLM

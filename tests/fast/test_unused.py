@@ -161,6 +161,7 @@ def test_an_infinite_slope_in_the_ignored_branch_stays_there(gpu, without):
     train(Heads(infinite_slope), gpu, [(0,)] * 2, without=without)
 
 
+@pytest.mark.slow
 def test_dynamic_shapes(gpu):
     train(Heads(two_heads), gpu, [(0,), (0,), (0,), (1,), (1,)], rows=(16, 6, 9))
 

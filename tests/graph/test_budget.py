@@ -156,6 +156,7 @@ def test_the_loss_takes_two_copies_of_the_logits(device, classes, dtype, monkeyp
     assert found.plain_peak_bytes - found.peak_bytes == pytest.approx(200 * classes * dtype.itemsize, rel=0.1)
 
 
+@pytest.mark.slow
 def test_the_wide_copy_of_a_narrow_log_softmax_takes_its_own_gradient(device):
     def loss_fn(model, x):  # as CUDA's autocast takes cross-entropy apart
         return nn.functional.nll_loss(model(x).log_softmax(1).float(), x.argmax(1), ignore_index=2)

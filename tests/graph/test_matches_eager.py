@@ -77,6 +77,7 @@ def test_vision_models(device, name):
     assert "recompute" in pair.roles()
 
 
+@pytest.mark.slow
 @budgets
 def test_autocast_with_clipping_and_extras(device, budget):
     def loss_fn(model, batch):
@@ -165,6 +166,7 @@ def test_torchs_own_checkpointing_with_dropout(device, reentrant):
     pair.train(points(seed, device) for seed in range(4))
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts():
     torch.manual_seed(0)
     config = transformers.MixtralConfig(

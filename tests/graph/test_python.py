@@ -132,6 +132,7 @@ def test_a_cpu_tensor_that_is_written_through_data_is_followed(device):
         pair(BATCH)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("loss_fn", [None, lambda model, batch: model(**batch).loss])
 def test_a_librarys_model_that_changes(loss_fn, monkeypatch, traces):
     batch = text(0, "cpu")

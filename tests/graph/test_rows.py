@@ -56,6 +56,7 @@ def test_a_budget_without_fx_rows_is_idle(run):
         run("mini-llama", memory_budget="1GB,2GB")
 
 
+@pytest.mark.slow
 def test_graph_saves_the_analysis_and_the_code(launcher, tmp_path):
     results = graph(launcher, "mini-gpt2", memory_budget="off,12MB", out=tmp_path / "g.json", **SHAPE)
     plain, fitted = stepbench.load(tmp_path / "g.json").rows

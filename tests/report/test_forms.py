@@ -250,6 +250,7 @@ def test_several_files_and_an_unfinished_one(write):
     assert [line["file"] for line in lines] == ["0.json"] * len(run.rows) + ["1.json"] * len(estimate.rows)
 
 
+@pytest.mark.slow
 def test_the_page_in_a_browser(write, tmp_path):
     playwright = pytest.importorskip("playwright.sync_api")
     if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):

@@ -24,6 +24,7 @@ def recorded(name, lines):
     return [pytest.param(json.loads(cases[line - 1]), id=f"{name}:{line}") for line in lines]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", recorded("h100-steps", [1, 2, 3, 5, 15, 18, 19, 22]))
 def test_a_plain_loops_peak_is_predicted(estimate, as_measured, case):
     train = f"lora:{case['lora']}:q_proj+v_proj" if "lora" in case else "all"
@@ -74,6 +75,7 @@ def test_fp32_convolutions_are_warned_of(estimate):
     assert "workspace" in fp32.warnings[0] and not tf32.warnings
 
 
+@pytest.mark.slow
 def test_the_split_says_what_the_peak_is_made_of(estimate):
     fused, foreach = estimate("gpt2", batch=1, seq=64, precision="fp32", optimizer_impl="fused,foreach").rows
     weights = 4 * fused.parameters
@@ -96,6 +98,7 @@ def test_eager_attention_is_blamed_for_its_matrices(estimate):
     assert row.memory.modules[0].name == "model.layers.*.self_attn"
 
 
+@pytest.mark.slow
 def test_a_real_step_on_the_cpu_keeps_the_same_activations(run, estimate):
     options = {
         "precision": "fp32",
@@ -113,6 +116,7 @@ def test_a_real_step_on_the_cpu_keeps_the_same_activations(run, estimate):
             assert row.memory.by_kind[kind] == pytest.approx(size, rel=0.01), kind
 
 
+@pytest.mark.slow
 def test_the_floor_is_the_products_and_the_updates_traffic(estimate):
     once, thrice = estimate("gpt2", batch=8, seq=1024, accumulate="1,3", gpu="a100").rows
     flops = 6 * 8192 * (12 * 12 * 768**2 + 50257 * 768) + 12 * 12 * 8 * 1024**2 * 768 / 2

@@ -76,6 +76,7 @@ def test_flash_attention_takes_the_memory_of_pytorchs_build_of_it(estimate):
     assert (package.fits, package.observed["attention_kernel"]) == ("yes", "flash_attention_2")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "config",
     [{"model_type": "gemma2"}, {"model_type": "gpt_oss", "num_local_experts": 4}],
@@ -99,6 +100,7 @@ def test_what_flash_attention_refuses_is_unsupported(estimate, options, cause):
     assert row.status == "unsupported" and cause in row.reason
 
 
+@pytest.mark.slow
 def test_a_model_without_sdpa_is_offered_flex_attention(estimate, tmp_path):
     model = config_file(tmp_path, **SMALL, **HEADS, model_type="gpt_oss", num_local_experts=4)
     (row,) = estimate(

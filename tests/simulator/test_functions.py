@@ -21,6 +21,7 @@ def own(function):
     return f"{SOURCE}:{function}"
 
 
+@pytest.mark.slow
 def test_only_what_is_put_on_the_gpu_counts(estimate):
     (plain,) = estimate(own("plain"), precision="fp32").rows
     assert plain.memory.by_kind["activations"] == pytest.approx(2 * 4 * 4096 * 1024, abs=1024)
@@ -29,6 +30,7 @@ def test_only_what_is_put_on_the_gpu_counts(estimate):
     assert [row.memory.peak_bytes for row in rows] == pytest.approx([plain.memory.peak_bytes] * 5, rel=0.02)
 
 
+@pytest.mark.slow
 def test_the_users_own_autocast_is_cudas(estimate):
     settings = ["device_type=cuda,cpu", "recompute=false,true"]
     rows = estimate(own("own_autocast"), precision="fp32", set=settings).rows
@@ -47,6 +49,7 @@ def test_the_users_own_optimizer_has_cudas_defaults(estimate):
         assert row.memory.at_peak["temporaries"] - 64 * 2**20 == pytest.approx(WEIGHTS, rel=0.15)
 
 
+@pytest.mark.slow
 def test_optimizers_keep_their_own_state(estimate):
     rows = estimate(
         own("plain"), optimizer="sgd,rmsprop,adafactor,nadam", clip=1, precision="fp16-mixed"
@@ -55,6 +58,7 @@ def test_optimizers_keep_their_own_state(estimate):
     assert copies == pytest.approx([1, 1, 0, 2], abs=0.01)
 
 
+@pytest.mark.slow
 def test_reading_values_is_refused_with_the_line(estimate):
     lines = SOURCE.read_text().splitlines()
     rows = estimate(own("reads"), set="how=branch,mask,list,print,weight").rows
@@ -77,6 +81,7 @@ def test_ids_and_masks_can_be_read(estimate):
     assert gap == 3 * 4 * 4000 * 1024
 
 
+@pytest.mark.slow
 def test_a_mixture_of_experts_routes_evenly_and_says_so(estimate, tmp_path):
     (row,) = estimate(own("mixture")).rows
     assert row.observed["routing"] == "even"
@@ -178,6 +183,7 @@ def test_a_triton_kernels_source_says_what_it_writes():
     assert written_parameters(kernel.fn) & pointers == {"copied", "counts", "tiled"}
 
 
+@pytest.mark.slow
 def test_micro_batches_are_not_called_equivalent_under_the_users_own_loss(estimate):
     results = estimate(own("plain"), batch=2**16, gpu_memory="1.5GB", precision="fp32")
     remedy = results.rows[0].remedies[0]
@@ -192,6 +198,7 @@ def test_searches_do_without_a_batch_of_one(estimate):
     assert not row.remedies[0].same_mathematics  # batch normalisation sees other statistics
 
 
+@pytest.mark.slow
 def test_a_batch_without_an_estimate_is_no_maximum(estimate):
     (row,) = estimate(own("limited"), gpu="h100", max_batch=True).rows
     assert row.max_batch is None

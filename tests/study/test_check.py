@@ -31,6 +31,7 @@ def test_projections_that_came_out_long_do_not_inflate_an_error(factor, expected
     assert gradient_distances(line, scaled) == pytest.approx([expected])
 
 
+@pytest.mark.slow
 def test_a_fault_in_fp32_is_found_under_a_bf16_baseline_and_in_bf16_by_its_norm(run):
     results = run(user("attention"), precision="bf16-mixed,fp32", set={"gradient_fault": [0, 0.002]})
     assert verdicts(results) == ["match", "match", "match", "mismatch"]
@@ -56,11 +57,13 @@ def test_another_optimizer_is_no_mismatch_but_its_implementations_are_compared(r
     assert (rows[5].check.gradients.reference, rows[5].check.update.reference) == (rows[0].id, rows[3].id)
 
 
+@pytest.mark.slow
 def test_accumulation_checkpointing_and_freezing_keep_the_gradients(run):
     results = run(user("attention"), accumulate="1,3", checkpointing="off,on", train="all,only:qkv")
     assert verdicts(results) == ["match"] * 8
 
 
+@pytest.mark.slow
 def test_lora_rows_are_held_to_each_other_with_adapters_that_have_moved(run):
     rows = run("mini-llama", seq=16, attention="eager,sdpa", train="all,lora:4").rows
     assert rows[3].check.verdict == "match" and rows[3].check.gradients.reference == rows[1].id
@@ -106,6 +109,7 @@ def test_a_product_that_cublas_may_sum_in_16_bits_is_no_mismatch(run):
     assert results.rows[1].check.gradients.error == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model", "shape"), [("mini-clip", {"seq": 16}), ("timm:test_vit", {})])
 def test_bf16_weights_match_despite_a_shared_scale_error_and_a_cpus_layer_norm(run, model, shape):
     results = run(model, batch=2, precision="fp32,bf16-true", attention="eager", warmup=0, steps=1, **shape)

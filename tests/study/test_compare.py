@@ -56,6 +56,7 @@ def test_compiling_pays_off_against_the_same_variant_uncompiled(compiled_ms, exp
     assert rows[2].compilation.break_even_steps == expected
 
 
+@pytest.mark.slow
 def test_a_cost_that_comes_every_few_steps_counts_against_throughput(run):
     steady, spiky = run(user("periodic"), set="every=1,3", rounds=2, steps=3).rows
     assert spiky.step_ms.median < steady.step_ms.median

@@ -8,6 +8,7 @@ from helpers import rendered
 MODELS = Path(__file__).with_name("flag_models.py")
 
 
+@pytest.mark.slow
 def test_the_precision_wins_over_the_models_code(estimate):
     options = {"gpu": "a100", "precision": "fp32,tf32,bf16-mixed"}
     plain = estimate(f"{MODELS}:plain", **options).rows

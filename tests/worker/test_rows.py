@@ -70,6 +70,7 @@ def test_trainable_parameters(run):
     assert rows[2].observed["lora_targets"] == ["q_proj", "v_proj"]
 
 
+@pytest.mark.slow
 def test_logits_losses_match_across_kernels_despite_padding(run):
     rows = run("mini-llama", seq=32, padding=0.5, attention="eager,sdpa", loss="logits-sum,logits-mean").rows
     assert {row.check.verdict for row in rows} == {"match"}

@@ -20,6 +20,7 @@ LINEAR_ATTENTION = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(importlib.util.find_spec("fla") is not None, reason="the kernels are installed")
 def test_linear_attention_without_its_kernels_is_named(run, estimate, tmp_path):
     path = config_file(tmp_path, **LINEAR_ATTENTION)

@@ -67,6 +67,7 @@ def test_positions_that_start_after_the_padding_index(run, tmp_path):
         run(path, seq=33)
 
 
+@pytest.mark.slow
 def test_pretrained_weights_are_loaded_and_trained_in_train_mode(run, tmp_path):
     model = transformers.GPT2LMHeadModel(
         transformers.GPT2Config(n_embd=32, n_layer=2, n_head=2, vocab_size=99)

@@ -69,6 +69,7 @@ def test_bad_arguments_are_refused_before_the_script_starts(tmp_path, monkeypatc
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_under_torchrun_only_the_first_rank_reports(tmp_path):
     (tmp_path / "a.py").write_text("import os; print('rank', os.environ['RANK'])")
     done = torchrun(2, *BOOST, "--out", "r.json", "a.py", cwd=tmp_path)

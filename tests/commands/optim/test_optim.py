@@ -110,6 +110,7 @@ def test_it_needs_no_inputs_and_follows_train_and_precision(optim):
     assert row.memory.by_kind["parameters"] == 4 * row.trainable_parameters  # PEFT keeps adapters in fp32
 
 
+@pytest.mark.slow
 def test_by_default_it_tries_all_that_exist(capsys):
     stepbench.optim(user("linear"), optimizer="adamw,rmsprop", device="cpu", dry_run=True, progress=False)
     rows = [line.split()[1:3] for line in capsys.readouterr().out.splitlines()[3:]]

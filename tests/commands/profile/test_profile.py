@@ -56,6 +56,7 @@ def named_ranges(events, category="user_annotation"):
     return sorted(found, key=lambda one: one["ts"])
 
 
+@pytest.mark.slow
 def test_time_is_given_to_kinds_operators_and_modules(profile, tmp_path):
     trace, out = tmp_path / "t.json", tmp_path / "p.json"
     trace.write_text("earlier")
@@ -125,6 +126,7 @@ def test_a_failed_profile_leaves_an_earlier_trace_alone(profile, tmp_path):
     assert [path.read_text() for path in tmp_path.iterdir()] == ["earlier"]
 
 
+@pytest.mark.slow
 def test_an_unfused_optimizer_and_eager_attention(profile):
     row = profile("mini-llama", batch=1, seq=8, optimizer_impl="loop", attention="eager")
     assert remedy(row, "unfused optimizer")["optimizer_impl"] == ["loop", "fused"]

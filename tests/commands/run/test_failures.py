@@ -37,6 +37,7 @@ def test_each_failure_is_a_row_and_the_grid_goes_on(run, tmp_path):
     assert "hf_aaa" not in (tmp_path / "r.json").read_text()
 
 
+@pytest.mark.slow
 def test_a_hang_times_out_and_takes_its_children_with_it(run, tmp_path):
     results = run(
         user("troubled"), set={"trouble": ["hang", "none"], "note": str(tmp_path / "pids")}, timeout=4
@@ -67,6 +68,7 @@ def test_an_existing_file_is_set_aside_and_the_user_is_told(run, tmp_path):
     assert "r.json.2.bak" in notices[0]
 
 
+@pytest.mark.slow
 def test_resume_runs_only_what_is_missing(run, tmp_path):
     class Interrupt(Listener):
         def started(self, row, round_index, done, *rest):
@@ -197,6 +199,7 @@ def test_a_step_that_recompiles_without_end_names_the_guard(run):
     assert row.status == "error" and "keeps recompiling" in row.reason and "label" in row.reason
 
 
+@pytest.mark.slow
 def test_a_set_value_that_breaks_the_forward_pass_is_named(run):
     (row,) = run("mini-llama", batch=1, seq=16, set="num_key_value_heads=3").rows
     assert row.status == "error" and "--set num_key_value_heads" in row.reason

@@ -160,6 +160,7 @@ def test_a_config_files_values_reach_the_script_as_they_were_typed(project):
     assert given == ["no", "true", "1.10", "16", '{"a": true}']
 
 
+@pytest.mark.slow
 def test_a_shared_report_has_no_folder_from_a_scripts_path_or_arguments(project):
     (project / "fails.py").write_text("raise SystemExit('private words')")
     results = stepbench.run(f"{project}/fails.py --data=/home/someone/data/x.bin", progress=False)

@@ -73,6 +73,7 @@ def test_the_script_runs_as_python_runs_it(tmp_path):
     assert row.status == "error" and "never stepped an optimizer: it did not import torch" in row.reason
 
 
+@pytest.mark.slow
 def test_the_id_goes_by_the_script_and_its_arguments(tmp_path):
     path = script(tmp_path, "")
     ids = [
@@ -113,6 +114,7 @@ def test_steps_stops_a_script_with_a_bare_except_and_spawned_workers(tmp_path):
     assert not left_running(done.stdout)
 
 
+@pytest.mark.slow
 def test_a_script_that_never_steps_is_told_what_was_seen(tmp_path):
     done, row = watch(tmp_path, HERE / "train.py", "never")
     assert (done.returncode, row.status, row.step_ms) == (0, "error", None)
@@ -139,6 +141,7 @@ def test_another_accelerator_gets_a_step_time_and_no_phases(tmp_path):
     assert "the phases are not timed on meta" in text and text.endswith("ms on average.")
 
 
+@pytest.mark.slow
 def test_steps_stops_an_endless_loop_without_an_optimizer(tmp_path):
     path = script(
         tmp_path,

@@ -68,6 +68,7 @@ def test_only_measured_steps_count():
     assert "1 of warm-up, 1 that compiled (5.00 s), 1 that the loss scaler skipped" in text_of(row)
 
 
+@pytest.mark.slow
 def test_samples_are_bounded_and_cover_the_whole_run():
     count = 20_000
     steps = WatchedSteps()

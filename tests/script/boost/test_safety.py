@@ -79,6 +79,7 @@ def test_running_out_of_memory_or_a_fault_of_ours_does_not_end_the_script(gpu, m
     assert ("memory" if isinstance(error, torch.OutOfMemoryError) else "a bug") in why_not(row, "graph")
 
 
+@pytest.mark.slow
 def test_graphs_are_given_up_if_they_leave_too_little_memory(gpu, monkeypatch):
     from stepbench.runtime.cuda import Cuda
 

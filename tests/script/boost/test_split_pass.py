@@ -129,6 +129,7 @@ def test_a_script_that_clamps_a_parameter_before_backward_is_not_split(gpu, repl
         boosted(lambda: reading_loop(gpu, functools.partial(backward, first=7)), UNCOMPILED)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_ragged_batches_share_graphs_and_the_values_on_their_padding_are_eagers(gpu, side, replays):
     def train():

@@ -70,6 +70,7 @@ print(*tree(), sep="\\n")
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_random_operations_give_what_the_real_file_system_gives(project, seed):
     fill(project, EARLIER)

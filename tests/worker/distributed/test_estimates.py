@@ -94,6 +94,7 @@ def test_the_fewest_gpus_fit_and_one_fewer_does_not(estimate, launcher):
     assert f"with --parallel fsdp: {ranks}." in words(results)
 
 
+@pytest.mark.slow
 def test_one_gpu_is_not_sharded_unasked_and_no_world_holds_huge_activations(estimate):
     results = estimate(STACK, batch=[64, 2**21], gpu_memory="2GB", min_gpus=True)
     small, huge = results.rows
@@ -122,6 +123,7 @@ def test_the_search_is_exact_and_short(shared, fixed, share):
     assert len(tried) <= (10 if found and found <= 32 else 15)
 
 
+@pytest.mark.slow
 def test_replicas_that_do_not_fit_are_offered_shards(estimate):
     options = {"set": {"width": 8192, "layers": 2}, "batch": 1, "precision": "bf16-true"}
     (row,) = estimate(STACK, **options, parallel="ddp", world_size=8, gpu_memory="10GB").rows
