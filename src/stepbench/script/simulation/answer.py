@@ -29,8 +29,8 @@ from stepbench.simulator.memory import replay
 from stepbench.simulator.memory.alloc_trace import Block, Change, Event
 from stepbench.spec.simulation_orders import SimulationOrders
 
-_LONG_RUN = 100_000  # updates, over which what each one keeps adds up, unless an epoch has more
-_RESIZED = 1.1  # a model's input and the loader's batch differ by more than a shift for the labels
+_LONG_RUN = 100_000  # memory growth is projected over this many updates, or over one epoch if that is longer
+_RESIZED = 1.1  # a ratio of sizes. Below it, the script may only have shifted its tokens for the labels
 # Changing shapes fragment the allocator's cache, which a few steps do not show. A "yes" leaves this share of
 # the activations and temporaries free. It is an allowance, and no measured value.
 _FRAGMENTATION = 0.2
@@ -69,7 +69,7 @@ class Seen:
 
 
 def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseException | None) -> Row:
-    """Return the row. `unseen` has the doubts about what did not run, and `error` ended the script late."""
+    """Return the row. `unseen` are doubts about what did not run. `error` was raised after training."""
     row, target = orders.row.model_copy(deep=True), orders.target
     feeds = [feed for feed in seen.feeds.values() if feed.latest]
     if not any(feed.trains for feed in feeds):  # the batches were taken in advance, as by `list(loader)`
@@ -213,7 +213,7 @@ def _resizing(seen: Seen, feeds: list[Feed]) -> str | None:
 
 
 def _doubts_about_growth(seen: Seen, feeds: list[Feed], free_bytes: int) -> Iterator[str]:
-    """What each update keeps counts twice, since concatenating it makes a copy."""
+    """Yield a doubt if what each update keeps would fill the GPU. It counts twice, as `cat` makes a copy."""
     live = [live_bytes for live_bytes, _ in seen.settled]
     growth = min((after - before for before, after in itertools.pairwise(live)), default=0)
     epochs = [feed.length() for feed in feeds if feed.trains and feed.length() < math.inf]

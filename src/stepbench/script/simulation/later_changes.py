@@ -12,7 +12,10 @@ from stepbench.script.simulation.unreached import UnreachedSites
 
 
 class LaterChanges:
-    """A change that is made within the loop that trains may be made differently in its later rounds."""
+    """Notes where the script freezes weights and makes loaders, and turns that into doubts.
+
+    What it does within the training loop, it may do differently in a later iteration.
+    """
 
     def __init__(self, sites: UnreachedSites) -> None:
         self._sites = sites

@@ -14,6 +14,7 @@ from stepbench.script.simulation.own_code import Line, Site, calls_in, name_of
 _OF_TRAINERS = frozenset({"evaluate", "predict", "validate", "test"})
 _WITHOUT_GRADIENTS = frozenset({"no_grad", "inference_mode"})
 _TRAINING = frozenset({"train", "fit"})
+# The names of calls that cannot be a model's, such as `len`, `items` and `copy_`.
 _RUN_NO_MODEL = frozenset().union(
     *map(dir, (builtins, dict, list, str, torch, torch.Tensor, torch.nn.Module, torch.nn.init))
 ) - {"forward"}

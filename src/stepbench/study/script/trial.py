@@ -142,8 +142,7 @@ def _without_rare_saves(messages: list[_Message], wanted: int) -> list[_Message]
     A trial is short, and a boosted one measures later steps. So one row would pay for a save in every round,
     and another in none.
     """
-    steps = {at: StepReport(*content) for at, (topic, content) in enumerate(messages) if topic == "step"}
-    measured = [at for at, step in steps.items() if step.kind == "measured"]
+    measured = list(steps := _measured_steps(messages))
     saving = [at for at in measured[:wanted] if steps[at].saving_ms]
     if len(measured[:wanted]) - len(saving) <= max(len(saving), _FEWEST_STEPS - 1):
         return messages
@@ -156,14 +155,19 @@ def _in_whole_rounds(messages: list[_Message], wanted: int) -> list[_Message]:
     Workers finish their batches together. So one step in each round waits for all of them.
     """
     workers = max((content for topic, content in messages if topic == "workers"), default=1)
-    steps = {at: StepReport(*content) for at, (topic, content) in enumerate(messages) if topic == "step"}
-    measured = [at for at, step in steps.items() if step.kind == "measured"]
+    measured = list(steps := _measured_steps(messages))
     times = [sum(filter(None, steps[at].phases_ms)) for at in measured[:wanted]]
     if not (times and max(times) > _WAITING * statistics.median(times)) or len(times) % workers == 0:
         return messages
     if len(times) < workers:
         return [*messages, ("warning", _FEWER_STEPS_THAN_WORKERS.format(2 * workers))]
     return _left_out(messages, measured[len(times) - len(times) % workers :])
+
+
+def _measured_steps(messages: list[_Message]) -> dict[int, StepReport]:
+    """The measured steps, by their place among the messages."""
+    steps = {at: StepReport(*content) for at, (topic, content) in enumerate(messages) if topic == "step"}
+    return {at: step for at, step in steps.items() if step.kind == "measured"}
 
 
 def _left_out(messages: list[_Message], places: list[int]) -> list[_Message]:
