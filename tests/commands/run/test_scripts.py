@@ -18,7 +18,7 @@ from stepbench.results.consistency import problems
 from stepbench.script.prefetch import empty_queues
 from stepbench.script.timeline.work import InputReader, Work
 from stepbench.spec.watch_protocol import StepReport
-from stepbench.study.script.trial import _without_rare_saves
+from stepbench.study.script.trial import _in_whole_rounds, _without_rare_saves
 
 # It updates by hand, since torch.optim's first step imports for several seconds.
 TRAIN = """
@@ -202,6 +202,17 @@ def test_saving_counts_only_if_it_is_part_of_the_usual_step(saving, kept):
     step = StepReport("measured", [], 0, 0, 0, False, 0, 0)
     messages = [("step", step._replace(saving_ms=float(at in saving))) for at in range(7)]
     assert [content[0] for _, content in _without_rare_saves(messages, 6)].count("measured") == kept
+
+
+@pytest.mark.parametrize(
+    ("steps", "workers", "kept", "warns"), [(7, 3, 6, False), (3, 2, 3, True), (5, 8, 5, True)]
+)
+def test_evening_out_the_workers_leaves_enough_steps(steps, workers, kept, warns):
+    times = [100.0] + [1.0] * (steps - 1)
+    messages = [("step", StepReport("measured", [ms], 0, 0, 0, False, 0, 0)) for ms in times]
+    found = _in_whole_rounds([("workers", workers), *messages], steps)
+    assert [content[0] for topic, content in found if topic == "step"].count("measured") == kept
+    assert any(topic == "warning" for topic, _ in found) == warns
 
 
 PREFETCHES = """

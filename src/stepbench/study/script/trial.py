@@ -37,8 +37,8 @@ _PLANS_LEFT_OUT = (
 )
 _NOTABLE_PLANS_S = 0.2
 _WAITING = 1.5  # times the median step
-_FEWER_STEPS_THAN_WORKERS = (
-    "the loader has more workers than steps were timed, which hides its waits. Use --steps {}."
+_TOO_FEW_FOR_WORKERS = (
+    "too few steps were timed to show how long they wait for the loader's workers. Use --steps {}."
 )
 _EXITED = "the script exited with status"
 _NAME_THE_FUNCTION = "If a function in it builds the model, name that, as in file.py:build."
@@ -159,9 +159,9 @@ def _in_whole_rounds(messages: list[_Message], wanted: int) -> list[_Message]:
     times = [sum(filter(None, steps[at].phases_ms)) for at in measured[:wanted]]
     if not (times and max(times) > _WAITING * statistics.median(times)) or len(times) % workers == 0:
         return messages
-    if len(times) < workers:
-        return [*messages, ("warning", _FEWER_STEPS_THAN_WORKERS.format(2 * workers))]
-    return _left_out(messages, measured[len(times) - len(times) % workers :])
+    if (kept := len(times) - len(times) % workers) < _FEWEST_STEPS:
+        return [*messages, ("warning", _TOO_FEW_FOR_WORKERS.format(2 * workers))]
+    return _left_out(messages, measured[kept:])
 
 
 def _measured_steps(messages: list[_Message]) -> dict[int, StepReport]:
