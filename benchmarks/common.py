@@ -31,6 +31,11 @@ def recorded(name):
     return [json.loads(line) for line in Path(__file__).with_name(f"{name}.jsonl").read_text().splitlines()]
 
 
+def model_of(case):
+    """The MODEL of a recorded step. A function's file is in this folder."""
+    return str(Path(__file__).resolve().parent / case["model"]) if ".py:" in case["model"] else case["model"]
+
+
 def options(case):
     """The flags for a line of h100-steps.jsonl."""
     train = "all"

@@ -10,8 +10,8 @@ written. A false `yes` is a step that needed more than the smallest GPU on which
 import statistics
 import sys
 
-from common import Bench, Targets, recorded, table
-from step_times import Judged, model_of, percent
+from common import Bench, Targets, model_of, recorded, table
+from step_times import Judged, percent
 
 from stepbench.simulator.compiled.accuracy import allowances
 

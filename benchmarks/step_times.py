@@ -17,7 +17,7 @@ import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from common import Bench, Targets, options, recorded, table
+from common import Bench, Targets, model_of, options, recorded, table
 
 from stepbench.base.gpus import parse_gpu
 from stepbench.results.row import Row
@@ -92,10 +92,6 @@ def neusight_steps(checkout):
                 "options": flags | {"phases": "forward+backward"},
                 "step_ms": json.loads(path.read_text())["e2e_latency"],
             }
-
-
-def model_of(case):
-    return str(HERE / case["model"]) if ".py:" in case["model"] else case["model"]
 
 
 def judge(bench, title, cases):

@@ -61,7 +61,7 @@ def write(name, contents):
 
 
 def kernel_seconds(call, device, repeats=5):
-    """Return the time of the kernels that `call` launches, without launch times. On a CPU, its wall time."""
+    """Return the median time of the kernels that `call` launches. On a CPU, its wall time."""
     import torch
 
     call()
@@ -73,5 +73,7 @@ def kernel_seconds(call, device, repeats=5):
         for _ in range(repeats):
             call()
         torch.cuda.synchronize()
-    kernels = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
-    return sum(event.device_time for event in kernels) / repeats / 1e6
+    events = profile.profiler.kineto_results.events()
+    kernels = sorted((e.start_ns(), e.duration_ns()) for e in events if e.device_type().name == "CUDA")
+    calls = np.array_split([ns for _, ns in kernels], repeats)
+    return float(np.median([sum(durations) for durations in calls])) / 1e9

@@ -18,9 +18,9 @@ from pathlib import Path
 import kernel_fits
 import numpy as np
 import pandas as pd
+import probes
 import scipy.optimize
 import torch
-from torch.nn import functional
 
 from stepbench.base.gpus import GPUS, datasheet, target
 from stepbench.simulator.context import simulate_gpu
@@ -169,9 +169,7 @@ def fit(args):
         own = json.loads(args.own.read_text())
         if datasheet(own["gpu"]) != H100:
             sys.exit(f"{args.own} is from {own['gpu']}, and the fit is for an H100.")
-        samples += [
-            ([Launch(*launch) for launch in launched], seconds) for launched, seconds in own["samples"]
-        ]
+        samples += own_samples(own["seconds"])
         own_source["each type of kernel"] = f"our own times on an H100, with torch {own['torch']}"
     held_out = samples[::2]
     errors = kernel_fits.errors(predicted(held_out, *fit_kernels(samples[1::2])), [s for _, s in held_out])
@@ -191,61 +189,29 @@ def fit(args):
     kernel_fits.write("memory_bound", contents)
 
 
-def probes(rows, columns, dtype, device):
-    """Calls that launch each type of kernel, on matrices of this size."""
-    aten = torch.ops.aten
-    x, y = (torch.randn(rows, columns, dtype=dtype, device=device) for _ in range(2))
-    row, images = x[0].clone(), x.view(rows // 64, 64, columns // 16, 16)
-    order, labels = torch.randperm(rows, device=device), torch.zeros(rows, dtype=torch.long, device=device)
-    stats, ones = torch.ones(rows, 1, device=device), torch.ones(64, device=device)
-    _, mean, rstd = aten.native_layer_norm(x, [columns], row, row, 1e-5)
-    channel_stats = None, None, ones, ones, True, 1e-5, [True] * 3
-    return [
-        lambda: x + y,
-        lambda: x * row,
-        lambda: x * stats,
-        lambda: x.to(torch.bfloat16 if dtype == torch.float32 else torch.float32),
-        lambda: x.t().contiguous(),
-        lambda: aten.gelu_backward(x, y),
-        lambda: functional.dropout(x, 0.1),
-        lambda: x.sum(0),
-        lambda: x.sum(1),
-        lambda: torch.cat([x, y], 1),
-        lambda: x[order],
-        lambda: x.index_add_(0, order, y),
-        lambda: x[:, :64].topk(8),
-        lambda: x.log_softmax(1),
-        lambda: aten._log_softmax_backward_data(x, y, 1, dtype),
-        lambda: aten._softmax_backward_data(x, y, 1, dtype),
-        lambda: functional.layer_norm(x, [columns], row, row),
-        lambda: aten.native_layer_norm_backward(y, x, [columns], mean, rstd, row, row, [True] * 3),
-        lambda: aten.native_batch_norm(images, ones, ones, None, None, True, 0.1, 1e-5),
-        lambda: aten.native_batch_norm_backward(images, images, ones, *channel_stats),
-        lambda: aten.embedding_dense_backward(x, order, rows, -1, False),
-        lambda: functional.nll_loss(x, labels),
-    ]
+def own_samples(measured):
+    """Simulate the calls that `measure` has timed, for their kernels."""
+    for case, seconds in measured:
+        with simulate_gpu(target("h100", None)) as gpu, gpu.simulator.op_trace.recording() as phases:
+            calls = probes.calls(case, "cuda")
+            gpu.simulator.op_trace.end_phase("inputs")
+            for name in seconds:
+                calls[name]()
+                gpu.simulator.op_trace.end_phase(name)
+            del calls
+        for name, ops, _ in phases[1:]:
+            yield [launch for op in ops if op.kind == "kernel" for launch in launches(op)], seconds[name]
 
 
 def measure(args):
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    shapes = [(1024, 768), (16384, 512), (8192, 4096), (2048, 49152)] if device == "cuda" else [(128, 64)]
-    samples = []
-    for case in [(*shape, dtype) for shape in shapes for dtype in (torch.bfloat16, torch.float32)]:
-        with (
-            simulate_gpu(target("h100", None)) as simulated,
-            simulated.simulator.op_trace.recording() as phases,
-        ):
-            calls = probes(*case, "cuda")
-            simulated.simulator.op_trace.end_phase("inputs")
-            for call in calls:
-                call()
-                simulated.simulator.op_trace.end_phase("probe")
-            del calls, call
-        for phase, call in zip(phases[1:], probes(*case, device), strict=True):
-            launched = [launch for op in phase.ops if op.kind == "kernel" for launch in launches(op)]
-            samples.append((launched, kernel_fits.kernel_seconds(call, device)))
+    measured = [
+        (case, {name: kernel_fits.kernel_seconds(call, device) for name, call in calls.items()})
+        for case in probes.cases(is_tiny=device == "cpu")
+        for calls in [probes.calls(case, device)]
+    ]
     name = torch.cuda.get_device_name() if device == "cuda" else "a CPU"
-    args.file.write_text(json.dumps({"gpu": name, "torch": torch.__version__, "samples": samples}))
+    args.file.write_text(json.dumps({"gpu": name, "torch": torch.__version__, "seconds": measured}))
 
 
 if __name__ == "__main__":

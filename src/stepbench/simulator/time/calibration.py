@@ -20,18 +20,18 @@ def measure_host_speed() -> float:
             "it times kernel launches, so it needs an NVIDIA GPU. Run it once on the kind "
             "of machine that you will train on, and give the number that it prints to --host-speed here."
         )
-    return round(_REFERENCE_S / update_seconds_per_tensor(torch.device("cuda")), 2)
+    return host_speed(torch.device("cuda"))
 
 
-def update_seconds_per_tensor(device: torch.device) -> float:
+def host_speed(device: torch.device, rounds: int = _ROUNDS) -> float:
     """Time AdamW's for-loop on tensors so small that the host never waits for the GPU."""
     params = [torch.ones(8, device=device, requires_grad=True) for _ in range(_TENSORS)]
     for param in params:
         param.grad = torch.ones_like(param)
     optimizer = torch.optim.AdamW(params, foreach=False)
     seconds = []
-    for _ in range(_ROUNDS):
+    for _ in range(rounds):
         start = time.perf_counter()
         optimizer.step()
         seconds.append(time.perf_counter() - start)
-    return statistics.median(seconds) / _TENSORS
+    return round(_REFERENCE_S * _TENSORS / statistics.median(seconds), 2)
