@@ -293,8 +293,18 @@ def spread(is_tiny):
         layers += [(width, width, side, 3, 1, groups) for groups in (1, 16)]
         layers += [(width, 4 * width, side, 1, 1, 1), (4 * width, width, side, 1, 1, 1)]
         layers += [(width, 2 * width, side, 3, 2, 1)]
-    layers += [(64, 64, 112, 3, 1, 1), (320, 320, 32, 3, 1, 1), (1280, 1280, 8, 3, 1, 1), (3, 32, 224, 3, 2, 1)]
-    layers += [(24, 144, 56, 1, 1, 1), (480, 80, 14, 1, 1, 1), (128, 32, 28, 3, 1, 1), (256, 512, 56, 1, 2, 1)]
+    layers += [
+        (64, 64, 112, 3, 1, 1),
+        (320, 320, 32, 3, 1, 1),
+        (1280, 1280, 8, 3, 1, 1),
+        (3, 32, 224, 3, 2, 1),
+    ]
+    layers += [
+        (24, 144, 56, 1, 1, 1),
+        (480, 80, 14, 1, 1, 1),
+        (128, 32, 28, 3, 1, 1),
+        (256, 512, 56, 1, 2, 1),
+    ]
     for width, side in ((96, 56), (672, 14)):
         layers += [(width, width, side, *kernel, width) for kernel in ((3, 1), (5, 2), (7, 1))]
     settings = [(64, "bf16", False), (64, "bf16", True), (64, "fp16", False), (64, "tf32", False)]

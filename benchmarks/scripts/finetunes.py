@@ -125,27 +125,26 @@ def build_model(workload, device, attention="sdpa", with_adapters=True):
     with device:
         model = task.from_config(config, dtype=dtype, attn_implementation=attention)
     if workload.qlora and with_adapters:
-        _quantize(model, dtype)
+        model = _in_4_bits(model, attention, device)
     if workload.lora and with_adapters:
         model = peft.get_peft_model(model, lora_config(workload))
     return model.train()
 
 
-def _quantize(model, dtype):
-    """Do what `from_pretrained` does with QLoRA's BitsAndBytesConfig, without a checkpoint to load."""
-    from bitsandbytes.nn import Linear4bit, Params4bit
-
-    for parent in model.model.layers.modules():
-        for name, layer in list(parent.named_children()):
-            if type(layer) is torch.nn.Linear:
-                sizes = layer.in_features, layer.out_features
-                packed = Linear4bit(*sizes, False, dtype, quant_type="nf4", device="meta")
-                weight = Params4bit(layer.weight.data, quant_type="nf4", module=packed)
-                packed.weight = weight.to(layer.weight.device)
-                setattr(parent, name, packed)
-    model.is_loaded_in_4bit = True
-    del layer, weight
+def _in_4_bits(model, attention, device):
+    """Load the model's weights as QLoRA's users load a checkpoint."""
+    nf4 = transformers.BitsAndBytesConfig(
+        load_in_4bit=True,
+        bnb_4bit_quant_type="nf4",
+        bnb_4bit_use_double_quant=True,
+        bnb_4bit_compute_dtype=model.dtype,
+    )
+    checkpoint = model.cpu().state_dict()
     torch.cuda.empty_cache()
+    options = {"dtype": model.dtype, "attn_implementation": attention, "device_map": {"": device}}
+    return type(model).from_pretrained(
+        None, config=model.config, state_dict=checkpoint, quantization_config=nf4, **options
+    )
 
 
 def lora_config(workload):

@@ -3,6 +3,7 @@
 import collections
 import copy
 import functools
+import gc
 
 import bitsandbytes
 import peft
@@ -275,6 +276,21 @@ def test_4_bit_layers_keep_every_technique_on_ragged_batches(fp8_gpu, checkpoint
     pair.train(ragged(seed, row) for seed, row in enumerate([[5, 11, 3], [12, 2, 7], [6, 4, 9], [12, 5, 5]]))
     assert {"graph", "unpad", "compile", "merge", "direct"} <= pair.used, pair.ours.explain()
     assert "head" in pair.used or fp8_gpu.type == "cpu"
+    assert ("overlap" in pair.used) != checkpointing
+
+
+def test_graphs_do_not_keep_the_embeddings_of_lora_with_checkpointing(gpu):
+    """transformers makes them leaves, so that they get a gradient."""
+
+    def leaves():
+        gc.collect()
+        return [t for t in gc.get_objects() if type(t) is torch.Tensor and t.is_leaf and t.requires_grad]
+
+    before, model = len(leaves()), qlora(gpu, checkpointing=True, quantized=False)
+    step = stepbench.compile_step(model, sgd(model), without=["compile", *SLOW_IN_THE_INTERPRETER])
+    for seed in range(2):
+        step(text(seed, gpu))
+    assert step.techniques["graph"]["used"] and len(leaves()) == before
 
 
 def test_new_scales_of_a_4_bit_weight_are_noticed_and_eager_attention_keeps_its_buckets(simulated):

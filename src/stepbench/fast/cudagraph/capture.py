@@ -108,6 +108,15 @@ class WarmupResult:
     fusable: set[Tensor]  # weights whose matmul suits the kernel of `fuse`
     unsupported_reason: str | None
 
+    def drop_temporary_leaves(self, captured: Outcome) -> None:
+        """Forget the leaves that each pass makes anew, such as the embeddings under LoRA with checkpointing.
+
+        Nothing reads their gradients, and each graph would keep two of them alive.
+        """
+        lasting = self.gradient_dtypes.keys() & captured.gradients.keys()
+        self.gradient_dtypes = {leaf: kind for leaf, kind in self.gradient_dtypes.items() if leaf in lasting}
+        captured.gradients = {leaf: grad for leaf, grad in captured.gradients.items() if leaf in lasting}
+
     def allows(self, inputs: Sequence[Input], device: torch.device) -> bool:
         """Whether its graph is valid for these inputs: their addresses fit, and its value guards pass."""
         if not self.static.match(inputs):
@@ -198,6 +207,7 @@ class CapturedGraph:
         with torch.compiler.set_stance("fail_on_recompile"):
             outcome = fwd_bwd.run(forward, gradients, player, mark)
         player.require_same_operators()
+        self._warmup.drop_temporary_leaves(outcome)
         if update:
             rest = {p: outcome.gradients.pop(p) for p in list(outcome.gradients) if p in update.params}
             outcome.grad_norm = update.optimizer.clip_and_launch(rest, fwd_bwd.config.max_grad_norm)

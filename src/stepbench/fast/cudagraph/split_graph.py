@@ -78,8 +78,8 @@ class SplitGraph:
         self.unused = outcome.unused
         self._values = {slot: gpu.borrow(value) for slot, value in outcome.extras.items()}
         self._buffer = self._values.pop(_BUFFER)
-        # Other leaves are new in each pass, as the embeddings are under LoRA with checkpointing.
-        self.leaves = [leaf for leaf in outcome.gradients if leaf in warmup.gradient_dtypes]
+        warmup.drop_temporary_leaves(outcome)
+        self.leaves = list(outcome.gradients)
         self._gradients = [gpu.borrow(outcome.gradients[leaf]) for leaf in self.leaves]
 
     def matches(self, inputs: Sequence[Input]) -> bool:
