@@ -28,7 +28,7 @@ class Bench(Launcher):
 
 
 def recorded(name):
-    return [json.loads(line) for line in Path(__file__).with_name(f"{name}.jsonl").read_text().splitlines()]
+    return [json.loads(line) for line in (Path(__file__).parent / f"{name}.jsonl").read_text().splitlines()]
 
 
 def model_of(case):

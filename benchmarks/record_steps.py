@@ -2,8 +2,8 @@
 
 python benchmarks/record_steps.py STEPS.jsonl OUT.jsonl [--lanes N] [--seconds S]
 
-Each line of OUT has the step's time and memory, the time of its kernels, and the host's speed as
-`--host-speed measure` gives it. Steps whose `reserved_gb` fit on the GPU together are built and warmed up
+Each line of OUT has the step's time and memory, the host's speed as `--host-speed measure` gives it, and
+for an eager step the time of its kernels. Steps whose `reserved_gb` fit on the GPU together are built and warmed up
 at once, and all others are paused while one is timed.
 """
 
@@ -62,7 +62,8 @@ def add_figures_to_workers():
 
     def inspected_and_profiled(row, step, *arguments, **options):
         inspect_step(row, step, *arguments, **options)
-        figures["kernel_ms"] = round(kernel_ms(profile_step(step)), 2)
+        if row.variant["compile"] == "off":  # the inspection has dropped the graphs of other steps
+            figures["kernel_ms"] = round(kernel_ms(profile_step(step)), 2)
         Path(os.environ[_FOLDER], str(os.getpid())).write_text(json.dumps(figures))
 
     timing._time_window, task.inspect_step = timed_beside_the_host, inspected_and_profiled

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from kernel_fits import AICONFIGURATOR, errors, fit, kernel_seconds, key_of, write
+from kernel_fits import AICONFIGURATOR, OWN, errors, fit, kernel_seconds, key_of, write
 
 from stepbench.base.gpus import GPUS
 from stepbench.simulator.time.attention import Coefficients, Shape, modeled_seconds
@@ -37,8 +37,7 @@ SOURCES = {
     "efficient backward": "NVIDIA/cutlass, pull request 992",
     "fp32": "facebookresearch/xformers, pull request 587",
     "flex": "pytorch/pytorch, pull request 137036: one shape on an RTX A6000",
-    "dropout": "Dao-AILab/flash-attention, pull request 2439: another kernel, on a GB10",
-    "bias": "no measurement. It is assumed to cost what dropout does",
+    "where dropout starts": "Dao-AILab/flash-attention, pull request 2439: another kernel, on a GB10",
     "errors within models": "AMD-AGI/TraceLens 171dd747 (MIT), tests/traces/h100/*/ops_unique_args.csv",
 }
 PASSES = ("forward", "backward")
@@ -247,7 +246,7 @@ def fit_all(args):
         bounds = dict.fromkeys(picoseconds, (0, 500))
         picoseconds = fit_rows(others, lambda terms: [*with_fits(others, times, terms)], picoseconds, bounds)
     profiled = [*tracelens(args.tracelens)]
-    result = {"sources": SOURCES | {path.name: "measured" for path in args.measured}, "kernels": kernels}
+    result = {"sources": SOURCES | {path.name: "our own times" for path in args.measured}, "kernels": kernels}
     result |= {"times flash": times, "picoseconds a score": picoseconds, "errors": held_out}
     result["errors within models on h100"] = errors(
         [*with_fits(profiled, times)], [r.seconds for r in profiled]
@@ -299,7 +298,7 @@ if __name__ == "__main__":
     fitting, measuring = modes.add_parser("fit"), modes.add_parser("measure")
     for source in ("aiconfigurator", "cudnn", "tracelens"):
         fitting.add_argument(source, type=Path)
-    fitting.add_argument("measured", type=Path, nargs="*")
+    fitting.add_argument("measured", type=Path, nargs="*", default=[OWN / "attention.csv"])
     fitting.set_defaults(run=fit_all)
     measuring.add_argument("out", type=Path)
     measuring.add_argument(

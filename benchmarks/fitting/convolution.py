@@ -263,7 +263,9 @@ def fit_samples(samples):
     for name, gpu in (name.split() for name in terms if " " in name):
         by_gpu[name][gpu] = terms[f"{name} {gpu}"]
     contents = {
-        "sources": SOURCES | {"whole steps in the fit": " ".join(MODELS.split())},
+        "sources": SOURCES
+        | {"own": "our H100 times in benchmarks/fitting/h100/convolution.json"}
+        | {"whole steps in the fit": " ".join(MODELS.split())},
         "meanings": {name: found[3] for name, found in TERMS.items() if found[3]},
         "by_gpu": by_gpu,
         "shared": {name: value for name, value in terms.items() if " " not in name},
@@ -382,7 +384,7 @@ if __name__ == "__main__":
     modes = parser.add_subparsers(required=True)
     (fitting := modes.add_parser("fit")).set_defaults(run=fit)
     fitting.add_argument("checkouts", type=Path)
-    fitting.add_argument("--own", type=Path, nargs="+", default=[])
+    fitting.add_argument("--own", type=Path, nargs="+", default=[kernel_fits.OWN / "convolution.json"])
     (measuring := modes.add_parser("measure")).set_defaults(run=measure)
     measuring.add_argument("file", type=Path)
     arguments = parser.parse_args()

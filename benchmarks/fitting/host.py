@@ -3,8 +3,8 @@
 python benchmarks/fitting/host.py     with torch 2.11 and transformers 5.17, which the steps ran with
 
 No kernel measurement gives these costs, since much of them is the model's Python. So they start from the
-times of operators in public traces, and move as little as is needed to fit launch-bound steps on the
-reference host. Those steps cannot then judge the prediction.
+times of operators in public traces, and move as little as is needed to fit the launch-bound steps of
+h100/host.jsonl, each at its host's measured speed. record_steps.py measures them. They judge no prediction.
 """
 
 import json
@@ -16,7 +16,7 @@ import numpy as np
 import scipy.optimize
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-from common import Bench, in_fork, options, recorded, table
+from common import Bench, in_fork, recorded, table
 
 from stepbench.base.gpus import GPUS
 from stepbench.commands.estimate import task
@@ -24,14 +24,10 @@ from stepbench.commands.estimate.job import EstimateJob
 from stepbench.simulator import time as models
 from stepbench.simulator.time import host, kernels, timeline
 
-LINES = [3, 5, 6, 17, 18, 21, 22]  # of h100-steps.jsonl: those with a launch-bound phase
-COMPILED_LINES = [7, 8, 10, 11, 13, 14, 19, 22, 25, 28]  # of compiled-steps.jsonl, likewise
-ADAMW_LOOPS = {"bert-base": 15.6, "timm:resnet50": 12.6}  # ms, from docs/benchmarks.md, "Optimizers"
 SOURCES = [
     "start: operators' times in AMD-AGI/TraceLens 171dd747, tests/traces/h100 (MIT)",
-    f"fit: the phases of lines {LINES} of benchmarks/h100-steps.jsonl, and AdamW's for-loop on that host",
-    f"fit: the steps of lines {COMPILED_LINES} of benchmarks/compiled-steps.jsonl",
-    "not fitted: the events that those steps lack, such as collectives and Python kernels",
+    "fit: our launch-bound steps in benchmarks/fitting/h100/host.jsonl",
+    "not fitted: collectives, which those steps lack",
 ]
 START_US = {
     "kernel": 10,
@@ -39,6 +35,9 @@ START_US = {
     "attention": 60,
     "cudnn_attention": 150,
     "convolution": 70,
+    "grouped_mm": 60,
+    "scaled_mm": 300,
+    "gemm_4bit": 150,
     "view": 2,
     "module": 8,
     "autograd node": 6,
@@ -57,7 +56,7 @@ START_US = {
     "cuda::graph_launch": 20,
     "cuda::graph_launch kernels": 0.2,
 }
-PULL = 0.1  # the weight of a cost's distance from its start, against a phase's error
+PULL = 0.07  # the weight of a cost's distance from its start, against a step's error
 
 
 def traced(job):
@@ -77,31 +76,21 @@ class Tracing(Bench):
 
 
 def steps():
-    """Yield each step's name, its phases, their kernels' times, and the measured ms, by phase or in all."""
-    cases = [recorded("h100-steps")[line - 1] for line in LINES]
-    cases = [(case["model"], options(case), case) for case in cases]
-    cases += [
-        (model, {"batch": 2, "optimizer_impl": "loop"}, {"optimizer_ms": ms})
-        for model, ms in ADAMW_LOOPS.items()
-    ]
-    compiled = (recorded("compiled-steps")[line - 1] for line in COMPILED_LINES)
-    cases += [(case["model"], case["options"], {"whole": case["step_ms"]}) for case in compiled]
+    """Yield each step's line, its phases, and their kernels' times."""
     with Tracing() as bench:
-        for model, flags, measured in cases:
-            bench.run_grid(model, "estimate", gpu="h100", **flags)
-            phases = [phase for phase in bench.phases if {f"{phase.name}_ms", "whole"} & set(measured)]
-            on_gpu = [[kernels.seconds(op, GPUS["h100"]) for op in phase.ops] for phase in phases]
-            keys = ["whole"] if "whole" in measured else [f"{phase.name}_ms" for phase in phases]
-            yield model, phases, on_gpu, np.array([measured[key] for key in keys])
+        for case in recorded("fitting/h100/host"):
+            bench.run_grid(case["model"], "estimate", gpu="h100", **case["options"])
+            on_gpu = [[kernels.seconds(op, GPUS["h100"]) for op in phase.ops] for phase in bench.phases]
+            yield case, bench.phases, on_gpu
 
 
-def predicted_ms(phases, on_gpu, measured, costs):
+def predicted_ms(case, phases, on_gpu, costs):
     timed = [
         list(map(timeline.Timed, phase.ops, host.seconds(phase.ops, costs), seconds))
         for phase, seconds in zip(phases, on_gpu, strict=True)
     ]
-    by_phase = 1000 * np.array(timeline.phase_seconds(timed))
-    return by_phase.reshape(len(measured), -1).sum(1)
+    by_phase = timeline.phase_seconds(timed, host_scale=1 / case["host_speed"])
+    return 1000 * sum(phase.repeats * seconds for phase, seconds in zip(phases, by_phase, strict=True))
 
 
 def main():
@@ -111,13 +100,19 @@ def main():
         return dict(zip(START_US, np.exp(logs).tolist(), strict=True))
 
     def residuals(logs):
-        errors = [(predicted_ms(*trace, ms, costs(logs)) - ms) / ms.sum() for _, *trace, ms in cases]
-        return np.concatenate([*errors, PULL * (logs - start)])
+        errors = [np.log(predicted_ms(*step, costs(logs)) / step[0]["step_ms"]) for step in cases]
+        return np.concatenate([errors, PULL * (logs - start)])
 
-    best = costs(scipy.optimize.least_squares(residuals, start, diff_step=0.01, max_nfev=15).x)
+    best = costs(scipy.optimize.least_squares(residuals, start, diff_step=0.01, max_nfev=8).x)
     table(
-        ["step", "measured ms", "fitted ms"],
-        [[name, str(ms), str(predicted_ms(*trace, ms, best).round(1))] for name, *trace, ms in cases],
+        ["model", "options", "measured ms", "fitted ms"],
+        [
+            [
+                *(str(step[0][key]) for key in ("model", "options", "step_ms")),
+                f"{predicted_ms(*step, best):.1f}",
+            ]
+            for step in cases
+        ],
     )
     text = json.dumps(
         {"sources": SOURCES, "microseconds": {key: round(us, 2) for key, us in best.items()}}, indent=1

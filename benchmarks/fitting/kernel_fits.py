@@ -1,4 +1,4 @@
-"""What the fits of matmuls and of attention share: least squares, errors, and timing a kernel."""
+"""What the fits of kernels share: least squares, errors, and timing a kernel."""
 
 import json
 import time
@@ -10,6 +10,7 @@ from scipy.optimize import least_squares
 from stepbench.base.gpus import GPUS, datasheet
 
 COEFFICIENTS = Path(__file__).parents[2] / "src/stepbench/simulator/time/coefficients"
+OWN = Path(__file__).with_name("h100")  # the times that each script's `measure` wrote there
 AICONFIGURATOR = "aic-core/src/aiconfigurator_core/systems/data"
 
 

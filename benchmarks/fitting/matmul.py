@@ -4,7 +4,7 @@
     python benchmarks/fitting/matmul.py measure OUT.csv
 
 The four folders are checkouts of the repositories in SOURCES. `measure` times, on this machine's GPU, the
-kernels that those lack. `fit` needs pandas, pyarrow and scipy.
+kernels that those lack. MEASURED is by default h100/matmul.csv. `fit` needs pandas, pyarrow and scipy.
 
 Half of the (n, k) pairs are held out of each fit, and "errors" is for those. "borrowed" is the error on the
 same kernels with coefficients that are borrowed from another GPU: that of a GPU with only a datasheet.
@@ -20,7 +20,7 @@ import zlib
 from pathlib import Path
 
 import pandas as pd
-from kernel_fits import AICONFIGURATOR, errors, fit, kernel_seconds, key_of, write
+from kernel_fits import AICONFIGURATOR, OWN, errors, fit, kernel_seconds, key_of, write
 
 from stepbench.base.gpus import GPUS
 from stepbench.simulator.time.fitted import nearest
@@ -193,7 +193,7 @@ def fit_all(args):
     tables += [pd.DataFrame(published, columns=COLUMNS)]
     kernels = pd.concat([table[COLUMNS] for table in tables], ignore_index=True).dropna()
     kernels["family"] = list(map(family_of, map(GPUS.get, kernels.gpu), kernels.precision, kernels.alignment))
-    result = {"sources": SOURCES | {path.name: "measured" for path in args.measured}}
+    result = {"sources": SOURCES | {path.name: "our own times" for path in args.measured}}
     result |= {"kernels": {}, "errors": {}, "borrowed": {}}
     for family in ("bf16", "fp32", "tf32", "fp8", "align4", "align2"):
         found, held_out = fit_family(family, kernels[kernels.family == family], result["kernels"].get("bf16"))
@@ -223,7 +223,10 @@ def fit_all(args):
 
 
 def measure(args):
-    """Time the three matmuls of linear layers and of eager attention, with aligned and misaligned rows."""
+    """Time the three matmuls of linear layers and of eager attention, with aligned and misaligned rows.
+
+    TF32's terms are those of the forward pass, whose operands have the layout that is quickest.
+    """
     import torch
 
     key = key_of(torch.cuda.get_device_name()) if args.device == "cuda" else "cpu"
@@ -236,6 +239,8 @@ def measure(args):
         (1, 4096, 30522, 768),
         (96, 1024, 1024, 64),
         (192, 197, 197, 64),
+        (4096, 49, 49, 32),
+        (1024, 77, 77, 64),
         *((1, 4096, size, 1024) for size in (8, 60, 1001, 1002, 1004, 32001, 32002, 32004)),
         *((1, 32768, n, k) for n, k in ((384, 96), (1536, 384), (16, 2048))),
     ]
@@ -249,7 +254,8 @@ def measure(args):
             torch.randn(batch, *size, **options).squeeze(0) for size in ((m, k), (n, k), (m, n))
         )
         alignment = math.gcd(ITEMSIZES[precision] * math.gcd(n, k), ALIGNED)
-        for left, right in ((x, weight.mT), (grad, weight), (grad.mT, x)):
+        passes = (x, weight.mT), (grad, weight), (grad.mT, x)
+        for left, right in passes[:1] if (precision, alignment) == ("tf32", ALIGNED) else passes:
             seconds = kernel_seconds(lambda left=left, right=right: left @ right, args.device)
             rows.append((key, precision, alignment, batch, left.shape[-2], *right.shape[:-3:-1], seconds))
     pd.DataFrame(rows, columns=COLUMNS).to_csv(args.out, index=False)
@@ -261,7 +267,7 @@ if __name__ == "__main__":
     fitting, measuring = modes.add_parser("fit"), modes.add_parser("measure")
     for source in ("aiconfigurator", "neusight", "sizing", "tracelens"):
         fitting.add_argument(source, type=Path)
-    fitting.add_argument("measured", type=Path, nargs="*")
+    fitting.add_argument("measured", type=Path, nargs="*", default=[OWN / "matmul.csv"])
     fitting.set_defaults(run=fit_all)
     measuring.add_argument("out", type=Path)
     measuring.add_argument(

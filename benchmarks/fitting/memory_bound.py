@@ -1,9 +1,10 @@
 """Fit simulator/time/coefficients/memory_bound.json: kernels without matmuls.
 
-python benchmarks/fitting/memory_bound.py fit TRACELENS NEUSIGHT [--own FILE]
-python benchmarks/fitting/memory_bound.py measure FILE     on a GPU: time each type of kernel, for --own
+python benchmarks/fitting/memory_bound.py fit TRACELENS NEUSIGHT
+python benchmarks/fitting/memory_bound.py measure FILE     on an H100: time the calls of probes.py
 
-TRACELENS and NEUSIGHT are checkouts of the repositories in SOURCES.
+TRACELENS and NEUSIGHT are checkouts of the repositories in SOURCES. `fit` also reads h100/memory_bound.json,
+which `measure` wrote.
 """
 
 import argparse
@@ -11,7 +12,6 @@ import ast
 import csv
 import json
 import re
-import sys
 from collections import Counter
 from pathlib import Path
 
@@ -22,23 +22,23 @@ import probes
 import scipy.optimize
 import torch
 
-from stepbench.base.gpus import GPUS, datasheet, target
+from stepbench.base.gpus import GPUS, target
 from stepbench.simulator.context import simulate_gpu
 from stepbench.simulator.time.launches import Launch, launches
-from stepbench.simulator.time.memory_bound import launch_seconds
+from stepbench.simulator.time.memory_bound import TERMS, launch_seconds
 from stepbench.simulator.time.records import Operand, OpRecord
 
 SOURCES = {
     "kernels": "AMD-AGI/TraceLens 171dd747 (MIT), tests/traces/h100/*/ops_unique_args.csv",
-    "kernels with no samples": "guessed from their source and their measured relatives",
+    "each type of kernel": "our H100 times in benchmarks/fitting/h100/memory_bound.json",
     "foreach, optimizer": "our H100 times of fp32 AdamW alone, and the bf16 update of h100-steps.jsonl:14",
     "bandwidth of the h100": "our measurement of a large copy",
     "other bandwidths": "sitar-lab/NeuSight 6945927d (MIT), scripts/asplos/data/dataset/test/elem.csv",
 }
 H100_COPY_GB_PER_S = 3020
 H100 = GPUS["h100"]
-# Where a fit starts: (fixed µs, cycles). A type of kernel that no sample has keeps these, which are guesses
-# from its source and from its measured relatives. The file marks it with "samples": 0.
+# Where a fit starts: (fixed µs, cycles, a block's cycles). A type of kernel that no sample has keeps these.
+# The file marks it with "samples": 0.
 START = {
     "vectorized": (1.5, 0.2),
     "transcendental": (1.5, 0.4),
@@ -47,20 +47,35 @@ START = {
     "strided-casting": (1.5, 1.0),
     "transposing": (1.5, 2.0),
     "random": (2.0, 0.6),
-    "row-reduction": (2.5, 0.4),
-    "column-reduction": (6.0, 0.5),
+    "row-reduction": (2.5, 0.4, 20),
+    "column-reduction": (6.0, 0.5, 30),
     "cat": (2.0, 0.5),
     "strided-cat": (2.0, 1.1),
     "gather": (2.5, 1.5),
+    "row-gather": (1.5, 0.2, 100),
     "scatter": (3.0, 2.0),
+    "sorted-scatter": (3.0, 1.0),
+    "embedding-backward": (3.0, 2.0),
     "sort": (10.0, 10.0),
-    "short-softmax": (2.0, 0.7),
+    "short-softmax": (2.0, 0.7, 20),
     "long-softmax": (3.0, 1.4),
-    "layer-norm": (2.5, 0.7),
-    "batch-norm": (3.0, 0.8),
+    "layer-norm": (2.5, 0.7, 200),
+    "layer-norm-backward": (2.5, 0.7, 200),
+    "layer-norm-weights": (2.5, 0.3),
+    "group-norm": (3.0, 0.8, 100),
+    "channels-last-norm": (3.0, 0.8),
+    "batch-norm": (3.0, 0.5),
+    "batch-norm-apply": (3.0, 0.5, 100),
+    "batch-norm-backward": (3.0, 1.0),
+    "cudnn-batch-norm": (3.0, 0.5),
+    "cudnn-batch-norm-backward": (3.0, 1.0),
+    "pool": (2.0, 1.0),
+    "max-pool-backward": (2.0, 3.0),
+    "mean-pool-backward": (2.0, 3.0),
     "one-block": (3.0, 4000.0),
     "foreach": (5.0, 0.2),
     "optimizer": (5.0, 1.6),
+    "8-bit-optimizer": (3.0, 8.0),
 }
 DTYPES = {"c10::BFloat16": torch.bfloat16, "c10::Half": torch.half, "float": torch.float, "bool": torch.bool}
 ELEMENTWISE = "add|mul|div|sub|pow|neg|gelu|silu|sigmoid|tanh|rsqrt|clamp|copy_|fill_"
@@ -87,7 +102,7 @@ def traced_op(line):
         "', 'double')", ""
     ):
         return None
-    first, arguments = reads[0], {"dim": -1}
+    first, arguments = reads[0], {"dim": -1, "normalized_shape": reads[0].shape[-1:]}
     if re.fullmatch(f"({ELEMENTWISE})_?", name) and "Memcpy" not in line["kernel_details_summary"]:
         shape = torch.broadcast_shapes(*(operand.shape for operand in reads))
         widest = max((operand.dtype for operand in reads), key=lambda dtype: dtype.itemsize)
@@ -132,14 +147,15 @@ def optimizer_samples():
 
 
 def fit_kernels(samples):
-    """Return the L2 hit rate, and (fixed µs, cycles) by kernel. Long kernels count more, as in a step."""
-    start = np.log([0.3, *(value for pair in START.values() for value in pair)])
+    """Return the L2 hit rate, and the terms by kernel. Long kernels count more, as in a step."""
+    start = np.log([0.3, *(value for terms in START.values() for value in terms)])
     seconds = np.array([seconds for _, seconds in samples])
     weights = np.clip(seconds / 30e-6, 0.1, 1) ** 0.5
 
     def unpack(logs):
         hit_rate, *values = np.exp(logs).tolist()
-        return hit_rate, dict(zip(START, zip(values[::2], values[1::2], strict=True), strict=True))
+        values = iter(values)
+        return hit_rate, {name: [next(values) for _ in terms] for name, terms in START.items()}
 
     def residuals(logs):
         errors = weights * np.log(predicted(samples, *unpack(logs)) / seconds)
@@ -150,7 +166,7 @@ def fit_kernels(samples):
 
 def predicted(samples, hit_rate, kernels):
     return [
-        sum(launch_seconds(launch, H100, *kernels[launch.kernel], hit_rate) for launch in launched)
+        sum(launch_seconds(launch, H100, hit_rate, *kernels[launch.kernel]) for launch in launched)
         for launched, _ in samples
     ]
 
@@ -163,26 +179,21 @@ def bandwidth_shares(neusight):
 
 
 def fit(args):
-    samples = [*tracelens_samples(args.tracelens), *optimizer_samples()]
-    own_source = {}
-    if args.own:
-        own = json.loads(args.own.read_text())
-        if datasheet(own["gpu"]) != H100:
-            sys.exit(f"{args.own} is from {own['gpu']}, and the fit is for an H100.")
-        samples += own_samples(own["seconds"])
-        own_source["each type of kernel"] = f"our own times on an H100, with torch {own['torch']}"
+    own = json.loads((kernel_fits.OWN / "memory_bound.json").read_text())["seconds"]
+    samples = [*tracelens_samples(args.tracelens), *optimizer_samples(), *own_samples(own)]
     held_out = samples[::2]
     errors = kernel_fits.errors(predicted(held_out, *fit_kernels(samples[1::2])), [s for _, s in held_out])
     hit_rate, kernels = fit_kernels(samples)
     counts = Counter(name for launched, _ in samples for name in {launch.kernel for launch in launched})
     shares = {"h100": H100_COPY_GB_PER_S / H100.gb_per_s, **bandwidth_shares(args.neusight)}
     contents = {
-        "sources": SOURCES | own_source,
+        "sources": SOURCES,
         "share_of_bandwidth": {key: round(float(value), 3) for key, value in shares.items()},
         "l2_hit_rate": round(hit_rate, 3),
         "kernels": {
-            name: {"fixed_us": round(fixed, 2), "cycles": round(cycles, 3), "samples": counts[name]}
-            for name, (fixed, cycles) in kernels.items()
+            name: {term: round(value, 3) for term, value in zip(TERMS, [*terms, 0], strict=False)}
+            | {"samples": counts[name]}
+            for name, terms in kernels.items()
         },
         "errors on half of the samples, fitted on the other half": errors,
     }
@@ -218,7 +229,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     modes = parser.add_subparsers(required=True)
     (fitting := modes.add_parser("fit")).set_defaults(run=fit)
-    for argument in ("tracelens", "neusight", "--own"):
+    for argument in ("tracelens", "neusight"):
         fitting.add_argument(argument, type=Path)
     (measuring := modes.add_parser("measure")).set_defaults(run=measure)
     measuring.add_argument("file", type=Path)

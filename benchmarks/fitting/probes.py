@@ -4,8 +4,17 @@ import torch
 from torch.nn import functional
 
 aten = torch.ops.aten
-MATRICES = (1024, 768), (16384, 512), (8192, 4096), (2048, 49152)
-IMAGES = (64, 64, 112), (128, 256, 28), (256, 1024, 7), (8, 320, 64)  # batch, channels and side
+MATRICES = (512, 256), (2048, 768), (262144, 128), (32768, 384), (16384, 1024), (8192, 4096), (2048, 49152)
+# The batch, the channels and the side.
+IMAGES = (
+    (8, 64, 28),
+    (64, 32, 112),
+    (96, 128, 56),
+    (128, 256, 28),
+    (64, 640, 14),
+    (256, 1024, 7),
+    (8, 320, 64),
+)
 
 
 def on_matrices(rows, columns, dtype, device):
@@ -13,6 +22,7 @@ def on_matrices(rows, columns, dtype, device):
     row, heads = x[0].clone(), x.view(rows // 64, 64, columns // 64, 64)
     order, labels = torch.randperm(rows, device=device), torch.zeros(rows, dtype=torch.long, device=device)
     stats, mask = torch.ones(rows, 1, device=device), x > 0
+    columns_in_order = torch.arange(columns, device=device).flip(0).expand(rows, -1)
     _, mean, rstd = aten.native_layer_norm(x, [columns], row, row, 1e-5)
     return {
         "add": lambda: x + y,
@@ -36,9 +46,12 @@ def on_matrices(rows, columns, dtype, device):
         "sum of columns": lambda: x.sum(1),
         "max": lambda: x.max(),
         "index": lambda: x[order],
+        "gather": lambda: x.gather(1, columns_in_order),
+        "roll": lambda: heads.roll(3, 1),
         "index add": lambda: x.index_add_(0, order, y),
         "index backward": lambda: x.index_put_((order,), y, accumulate=True),
         "topk": lambda: x[:, :64].topk(8),
+        "softmax": lambda: x.softmax(1),
         "log softmax": lambda: x.log_softmax(1),
         "log softmax backward": lambda: aten._log_softmax_backward_data(x, y, 1, dtype),
         "softmax backward": lambda: aten._softmax_backward_data(x, y, 1, dtype),
@@ -62,11 +75,15 @@ def on_images(batch, channels, side, is_channels_last, dtype, device):
     pooled, indices = aten.max_pool2d_with_indices(x, *window)
     plain, sizes = x.contiguous(), (batch, channels, side * side, 32)
     _, mean, rstd = aten.native_group_norm(plain, scale, scale, *sizes, 1e-5)
+    trained = [tensor.clone().requires_grad_() for tensor in (x, ones, ones)]
+
+    def batch_norm():
+        return functional.batch_norm(trained[0], None, None, *trained[1:], training=True)
+
+    normed = batch_norm()
     return {
-        "batch norm": lambda: aten.native_batch_norm(x, ones, ones, None, None, True, 0.1, 1e-5),
-        "batch norm backward": lambda: aten.native_batch_norm_backward(
-            y, x, ones, None, None, ones, ones, True, 1e-5, [True] * 3
-        ),
+        "batch norm": batch_norm,
+        "batch norm backward": lambda: torch.autograd.grad(normed, trained, y, retain_graph=True),
         "group norm": lambda: aten.native_group_norm(plain, scale, scale, *sizes, 1e-5),
         "group norm backward": lambda: aten.native_group_norm_backward(
             plain, plain, mean, rstd, scale, *sizes, [True] * 3
@@ -83,6 +100,16 @@ def on_images(batch, channels, side, is_channels_last, dtype, device):
     }
 
 
+def on_parameters(count, dtype, device):
+    import bitsandbytes
+
+    weight = torch.nn.Parameter(torch.randn(count, dtype=dtype, device=device))
+    weight.grad = torch.randn_like(weight)
+    optimizer = bitsandbytes.optim.AdamW8bit([weight])
+    optimizer.step()
+    return {"8-bit AdamW": optimizer.step}
+
+
 def cases(is_tiny):
     """Yield the name of a function above, and its arguments but the device. The dtype is by name."""
     for dtype in ("bfloat16", "float32"):
@@ -91,6 +118,10 @@ def cases(is_tiny):
         for shape in [(2, 32, 8)] if is_tiny else IMAGES:
             for is_channels_last in (False, True):
                 yield "on_images", *shape, is_channels_last, dtype
+        for count in [2**13] if is_tiny else (2**18, 2**22, 2**26):
+            yield "on_parameters", count, dtype
+    for shape in [] if is_tiny else IMAGES:
+        yield "on_images", *shape, False, "float16"
 
 
 def calls(case, device):

@@ -159,7 +159,7 @@ def _copy(source: int, result: int, conv: Convolution, gpu: Datasheet, terms: Te
     """Return the time to transpose or pad a tensor. Few channels fill only a part of the kernel's tiles."""
     cycles = terms["copy_cycles"] * (terms["copy_of_few"] if result >= 2 * source else 1)
     launch = Launch("", result // conv.itemsize, source + result)
-    return memory_bound.launch_seconds(launch, gpu, terms["copy_us"], cycles, terms["l2_hit_rate"])
+    return memory_bound.launch_seconds(launch, gpu, terms["l2_hit_rate"], terms["copy_us"], cycles)
 
 
 def _matmul(conv: Convolution, name: Pass, gpu: Datasheet, terms: Terms) -> float:
@@ -207,4 +207,4 @@ def _depthwise(conv: Convolution, name: Pass, gpu: Datasheet, terms: Terms, is_n
         f"{kernel}_{name}", 1
     )
     launch = Launch("", (x if name == "dgrad" else y) // conv.itemsize, x + y)
-    return memory_bound.launch_seconds(launch, gpu, terms["copy_us"], cycles, terms["l2_hit_rate"])
+    return memory_bound.launch_seconds(launch, gpu, terms["l2_hit_rate"], terms["copy_us"], cycles)

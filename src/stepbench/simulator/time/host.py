@@ -12,7 +12,8 @@ from stepbench.simulator.time.records import OpRecord
 # For operators on CPU tensors, such as an offloaded optimizer's. Round figures for a few cores.
 _CPU_BYTES_PER_S, _CPU_FLOPS_PER_S = 20e9, 200e9
 _CALLBACKS = ("backward", "saved-tensor hook")
-_LIBRARY_CALLS = ("cudnn_attention", "attention", "convolution")
+# By a part of the operator's name. The last two include the Python of torchao and of bitsandbytes.
+_LIBRARY_CALLS = ("cudnn_attention", "attention", "convolution", "grouped_mm", "scaled_mm", "gemm_4bit")
 _COMPILED_CALLS = {"inductor::call": "inputs", "inductor::replay": "inputs", "cuda::graph_launch": "kernels"}
 
 

@@ -7,7 +7,7 @@ from stepbench.simulator.time import attention, convolution, matmul, memory_boun
 from stepbench.simulator.time.records import OpRecord
 
 _PCIE_BYTES_PER_S = 25e9  # PCIe 4.0 with pinned memory
-_GAP_S = 1e-6  # from the end of a kernel to the start of the next outside a CUDA graph, in traces of an H100
+_GAP_S = 1.4e-6  # between two kernels outside a CUDA graph: the median in 35 traces of an H100
 
 _SOLVERS = re.compile(r"_?linalg_(?!vector_norm|cross)|cholesky|triangular_solve|_[cp]dist|_trilinear")
 _KNOWN_NAMESPACES = ("", "triton", "bitsandbytes", "fsdp", "inductor", "stepbench", "_c10d_functional")

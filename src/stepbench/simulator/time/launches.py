@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 import torch
 
+from stepbench.base.numbers import round_up
 from stepbench.simulator.time.records import Operand, OpRecord
 
 _CHUNKS, _CHUNK = 320, 65536  # the most chunks in a launch of a foreach kernel, and the elements in each
 _TENSORS = (110, 64, 48, 36, 30)  # the most tensors in one, by the number of lists
 _WARP_SOFTMAX_BYTES = 8192  # up to this size, a row is read once and stays in registers
 _SORT_LAUNCHES = 6
+_WARP = 32
+_MANY_ROWS = 2**16  # beyond these, layer norm's backward pass splits the rows among its blocks too
 _TRANSCENDENTAL = ("gelu", "silu", "sigmoid", "tanh", "erf", "softplus", "mish", "elu", "sin", "cos", "exp")
 
 
@@ -27,6 +30,8 @@ class Launch(NamedTuple):
     elements: float
     nbytes: float  # read and written
     calls: int = 1
+    blocks: int = 0  # its rows or channels, if each has a cost of its own, such as a block of threads
+    threads: int = 0  # what such a block takes of an SM's 2,048, if they may be too few to fill the GPU
 
 
 def launches(op: OpRecord) -> list[Launch]:
@@ -38,8 +43,10 @@ def launches(op: OpRecord) -> list[Launch]:
 def _rule(name: str) -> Callable[[OpRecord], Iterator[Launch]]:
     if name.startswith(("_foreach_", "_fused_", "_amp_foreach_")):
         return _multi_tensor
+    if name.startswith("bitsandbytes::optimizer_update_8bit"):
+        return _one_kernel("8-bit-optimizer")
     if "::" in name:  # a library's own kernel, which is written to stream its operands
-        return _streaming
+        return _one_kernel("vectorized")
     return _RULES.get(name.removesuffix("_"), _by_shapes)
 
 
@@ -47,8 +54,13 @@ def _largest(operands: Sequence[Operand]) -> int:
     return max((operand.numel for operand in operands), default=0)
 
 
-def _streaming(op: OpRecord) -> Iterator[Launch]:
-    yield Launch("vectorized", _largest((*op.reads, *op.writes)), op.nbytes)
+def _one_kernel(kernel: str) -> Callable[[OpRecord], Iterator[Launch]]:
+    """Return the rule for a kernel of this type, which visits each element of its largest operand."""
+
+    def rule(op: OpRecord) -> Iterator[Launch]:
+        yield Launch(kernel, _largest((*op.reads, *op.writes)), op.nbytes)
+
+    return rule
 
 
 def _by_shapes(op: OpRecord) -> Iterator[Launch]:
@@ -110,7 +122,11 @@ def _reduction(op: OpRecord) -> Iterator[Launch]:
     }
     layout = _layout(source.shape, source.stride)
     along_rows = not reduced or not layout or len(source.shape) - 1 - layout[0][2] in reduced
-    yield Launch("row-reduction" if along_rows else "column-reduction", source.numel, op.nbytes)
+    if along_rows:
+        yield Launch("row-reduction", source.numel, op.nbytes, blocks=op.writes[0].numel)
+    else:
+        rows = source.numel // max(op.writes[0].numel, 1)
+        yield Launch("column-reduction", source.numel, op.nbytes, blocks=rows)
 
 
 def _multi_tensor(op: OpRecord) -> Iterator[Launch]:
@@ -138,32 +154,41 @@ def _copy_into_zeros(op: OpRecord) -> Iterator[Launch]:
 
 
 def _concatenation(op: OpRecord) -> Iterator[Launch]:
-    is_contiguous = all(map(_is_dense, op.reads))
+    is_contiguous = all(
+        _layout(part.shape, part.stride) == _layout(part.shape, part.contiguous().stride) for part in op.reads
+    )
     yield Launch("cat" if is_contiguous else "strided-cat", op.writes[0].numel, op.nbytes)
 
 
 def _gather(op: OpRecord) -> Iterator[Launch]:
     """Yield a kernel that reads only as much of its source as it writes."""
     indices = sum(operand.nbytes for operand in op.reads[1:])
-    by_rows = op.name in ("embedding", "index_select")
-    yield Launch("vectorized" if by_rows else "gather", op.writes[0].numel, 2 * op.writes[0].nbytes + indices)
+    by_rows = op.name in ("embedding", "index_select") or (op.name == "index" and _picks_rows(op))
+    kernel, rows = ("row-gather", op.reads[-1].numel) if by_rows else ("gather", 0)
+    yield Launch(kernel, op.writes[0].numel, 2 * op.writes[0].nbytes + indices, blocks=rows)
+
+
+def _picks_rows(op: OpRecord) -> bool:
+    """Whether its only index is one of the first of several dimensions."""
+    return len(op.arguments["indices"]) == 1 and len(op.reads[0].shape) > 1
 
 
 def _scatter(op: OpRecord) -> Iterator[Launch]:
     """Yield a kernel that changes a part of its first argument. To accumulate by index, it sorts first."""
     if not op.name.endswith("_") and op.node is None:  # autograd works in place
         yield Launch("vectorized", op.writes[0].numel, 2 * op.writes[0].nbytes)
-    if op.arguments.get("accumulate"):
+    if is_sorted := op.arguments.get("accumulate"):
         yield Launch("gather", op.reads[1].numel, op.reads[1].nbytes, _SORT_LAUNCHES)
     elements = _largest(op.reads[1:])
-    yield Launch("scatter", elements, 3 * elements * op.writes[0].dtype.itemsize)
+    nbytes = 3 * elements * op.writes[0].dtype.itemsize
+    yield Launch("sorted-scatter" if is_sorted else "scatter", elements, nbytes)
 
 
 def _embedding_backward(op: OpRecord) -> Iterator[Launch]:
     gradient, indices = op.reads[:2]
     yield _fill(op.writes[0])
     yield Launch("gather", indices.numel, indices.nbytes, _SORT_LAUNCHES)
-    yield Launch("scatter", gradient.numel, 2 * gradient.nbytes)
+    yield Launch("embedding-backward", gradient.numel, 2 * gradient.nbytes)
 
 
 def _softmax(op: OpRecord) -> Iterator[Launch]:
@@ -173,35 +198,81 @@ def _softmax(op: OpRecord) -> Iterator[Launch]:
     if op.name == "_softmax_backward_data":  # the gradient times the output is a kernel of its own
         yield Launch("vectorized", source.numel, 3 * source.nbytes)
     if row_bytes <= _WARP_SOFTMAX_BYTES and row_bytes <= 2048 * source.dtype.itemsize:
-        yield Launch("short-softmax", source.numel, op.nbytes)
+        rows = source.nbytes // max(row_bytes, 1)
+        yield Launch("short-softmax", source.numel, op.nbytes, blocks=rows)
     elif op.name.endswith("backward_data"):
         yield Launch("short-softmax", source.numel, op.nbytes + source.nbytes)
     else:
-        yield Launch("long-softmax", source.numel, op.nbytes + 2 * source.nbytes * (row_bytes > 2**16))
+        yield Launch("long-softmax", source.numel, op.nbytes + 2 * source.nbytes * (row_bytes > 2**17))
     if op.name == "_safe_softmax":  # it then zeroes the rows that are all masked
         yield Launch("vectorized", source.numel, source.nbytes + source.numel)
         yield Launch("row-reduction", source.numel, source.numel)
         yield Launch("strided", source.numel, 2 * source.nbytes)
 
 
+def _rows(op: OpRecord) -> tuple[int, int]:
+    """Return the rows and the columns of a layer norm."""
+    columns = math.prod(op.arguments["normalized_shape"])
+    return op.reads[0].numel // max(columns, 1), columns
+
+
 def _layer_norm(op: OpRecord) -> Iterator[Launch]:
-    yield Launch("layer-norm", op.reads[0].numel, op.nbytes)
+    yield Launch("layer-norm", op.reads[0].numel, op.nbytes, blocks=_rows(op)[0])
 
 
 def _layer_norm_backward(op: OpRecord) -> Iterator[Launch]:
-    gradient = op.reads[0]
-    yield Launch("layer-norm", gradient.numel, 3 * gradient.nbytes)
-    if any(op.arguments["output_mask"][1:]):
-        yield Launch("column-reduction", 2 * gradient.numel, 2 * gradient.nbytes)
+    """Yield the input's gradient, and the parameters', for which a block sums all rows of 32 columns."""
+    gradient, (rows, columns) = op.reads[0], _rows(op)
+    yield Launch("layer-norm-backward", gradient.numel, 3 * gradient.nbytes, blocks=rows)
+    if not any(op.arguments["output_mask"][1:]):
+        return
+    if rows > _MANY_ROWS:
+        yield Launch("column-reduction", 2 * gradient.numel, 2 * gradient.nbytes, 3)
+    else:
+        blocks = math.ceil(columns / _WARP)
+        yield Launch("layer-norm-weights", gradient.numel, 2 * gradient.nbytes, 1, blocks, 2048)
 
 
 def _two_pass_norm(op: OpRecord) -> Iterator[Launch]:
-    """Yield batch or group norm, or its gradient: one pass for the statistics, and one to apply them."""
-    source = op.reads[0]
-    inputs = 2 if op.name.endswith("_backward") else 1
-    if op.arguments.get("training", op.arguments.get("train", True)):
-        yield Launch("batch-norm", source.numel, inputs * source.nbytes)
-    yield Launch("batch-norm", source.numel, (inputs + 1) * source.nbytes)
+    """Yield a norm of images, or its gradient: one pass for the statistics, and one to apply them."""
+    source, inputs = op.reads[0], 2 if op.name.endswith("_backward") else 1
+    kernel = "group-norm" if "group" in op.name else "channels-last-norm"
+    rows = math.prod(source.shape[:2]) if op.name == "native_group_norm_backward" else 0
+    yield Launch(kernel, source.numel, inputs * source.nbytes, blocks=rows)
+    yield Launch(kernel, source.numel, (inputs + 1) * source.nbytes)
+
+
+def _batch_norm(op: OpRecord) -> Iterator[Launch]:
+    """Yield batch norm or its gradient. With the channels first, one block of threads reads a whole channel.
+
+    So few channels leave most of the GPU idle. cuDNN has the quicker kernels, but none for bf16.
+    """
+    source, is_backward = op.arguments["input"], op.name.endswith("_backward")
+    (batch, channels), pixels = source.shape[:2], math.prod(source.shape[2:])
+    applying = Launch("batch-norm-apply", source.numel, 2 * source.nbytes, blocks=batch * channels)
+    if not op.arguments.get("training", op.arguments.get("train", True)):
+        yield applying
+    elif pixels == 1 or source.stride[1] == 1:
+        yield from _two_pass_norm(op)
+    else:
+        is_native = source.dtype == torch.bfloat16
+        kernel = "batch-norm" if is_native else "cudnn-batch-norm"
+        kernel, passes = (f"{kernel}-backward", 5) if is_backward else (kernel, 1 if is_native else 3)
+        padded = round_up(pixels, min(512, max(_WARP, 1 << (pixels - 1).bit_length())))
+        yield Launch(kernel, batch * channels * padded, passes * source.nbytes, 1, channels, 512)
+        if is_native and not is_backward:
+            yield applying
+
+
+def _pool(op: OpRecord) -> Iterator[Launch]:
+    """Yield a kernel with a thread for each element of its result, which visits the windows that touch it."""
+    window = op.arguments["kernel_size"]
+    if op.name.endswith("_backward"):
+        yield _fill(op.writes[0])
+        kernel = "max-pool-backward" if op.name.startswith("max") else "mean-pool-backward"
+        yield Launch(kernel, op.writes[0].numel, op.nbytes - op.arguments["self"].nbytes)
+    else:
+        yield Launch("pool", op.writes[0].numel * window[0] * window[-1], op.nbytes)
 
 
 def _nll_loss(op: OpRecord) -> Iterator[Launch]:
@@ -227,7 +298,9 @@ _RULES: dict[str, Callable[[OpRecord], Iterator[Launch]]] = {
     **dict.fromkeys(("scatter", "scatter_add", "scatter_reduce"), _scatter),
     **dict.fromkeys(("_softmax", "_log_softmax", "_safe_softmax"), _softmax),
     **dict.fromkeys(("_softmax_backward_data", "_log_softmax_backward_data"), _softmax),
-    **dict.fromkeys(("native_batch_norm", "native_batch_norm_backward"), _two_pass_norm),
+    **dict.fromkeys(("native_batch_norm", "native_batch_norm_backward"), _batch_norm),
+    **dict.fromkeys(("max_pool2d_with_indices", "max_pool2d_with_indices_backward"), _pool),
+    **dict.fromkeys(("avg_pool2d", "avg_pool2d_backward"), _pool),
     **dict.fromkeys(("native_group_norm", "native_group_norm_backward"), _two_pass_norm),
     **dict.fromkeys(("nll_loss_forward", "nll_loss_backward"), _nll_loss),
     **dict.fromkeys(("sort", "topk"), _sort),
@@ -235,4 +308,5 @@ _RULES: dict[str, Callable[[OpRecord], Iterator[Launch]]] = {
     "native_layer_norm": _layer_norm,
     "native_layer_norm_backward": _layer_norm_backward,
     "native_dropout": _dropout,
+    "roll": _one_kernel("gather"),
 }

@@ -10,6 +10,8 @@ from stepbench.simulator.time.roofline import precision_of
 
 # The names that operators give their two matrices. Where `self` is not one of them, it is added.
 _MATRICES = ("mat1", "mat2"), ("batch1", "batch2"), ("self", "mat2"), ("input", "weight")
+# Hopper's TF32 instructions need K innermost. This is the measured cost of each operand that has it otherwise.
+_TF32_TRANSPOSED = 1.33
 _GROUP_TILE = 128  # rows, in the grouped kernel
 
 
@@ -32,7 +34,10 @@ def seconds(op: OpRecord, gpu: Datasheet) -> float:
         nbytes += result.nbytes
         copies += [] if op.name.endswith("_") else [op.arguments["self"]]
     copying = sum(stream_seconds(part.nbytes + part.numel * part.dtype.itemsize, gpu) for part in copies)
-    return copying + gemm_seconds(gpu, m, n, k, math.prod(batch), precision_of(op), alignment, nbytes)
+    multiplying = gemm_seconds(gpu, m, n, k, math.prod(batch), precision_of(op), alignment, nbytes)
+    if precision_of(op) == "tf32" and gpu.capability[0] == 9 and alignment == ALIGNED:
+        multiplying *= _TF32_TRANSPOSED ** ((left.stride[-1] != 1) + (right.stride[-2] != 1))
+    return copying + multiplying
 
 
 def is_measured(gpu: Datasheet, precision: str = "bf16") -> bool:

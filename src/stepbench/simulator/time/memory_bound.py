@@ -1,6 +1,7 @@
 """The time of a kernel without matmuls, such as an elementwise operator, a norm or an optimizer's update.
 
-    seconds = fixed + smooth_max(bytes / bandwidth, elements × cycles / (multiprocessors × clock))
+    work    = (elements × cycles + blocks × block cycles) / the share of the GPU that its blocks fill
+    seconds = fixed + smooth_max(bytes / bandwidth, work / (multiprocessors × clock))
 
 Only PyTorch's vectorized kernels reach the memory's bandwidth. One that computes an offset or converts a
 dtype for each element takes the same cycles for an element of any size. So `cycles` is fitted for each type
@@ -11,10 +12,12 @@ a part of them is still there from the kernel before.
 import functools
 
 from stepbench.base.gpus import Datasheet
+from stepbench.base.numbers import round_up
 from stepbench.simulator.time import fitted
 from stepbench.simulator.time.launches import Launch, launches
 from stepbench.simulator.time.records import OpRecord
 
+TERMS = ("fixed_us", "cycles", "block_cycles")  # of each type of kernel
 _USABLE_L2 = 0.75
 _SHARPNESS = 4  # of the smooth maximum: neither limit hides the other fully where they are close
 
@@ -51,11 +54,19 @@ def cycles_per_s(gpu: Datasheet) -> float:
 
 
 def launch_seconds(
-    launch: Launch, gpu: Datasheet, fixed_us: float, cycles: float, l2_hit_rate: float
+    launch: Launch,
+    gpu: Datasheet,
+    l2_hit_rate: float,
+    fixed_us: float,
+    cycles: float,
+    block_cycles: float = 0,
 ) -> float:
     """Return the formula's time for the given coefficients."""
     hits = l2_hit_rate if launch.nbytes <= _USABLE_L2 * gpu.l2_mb * 2**20 else 0
-    limits = (1 - hits) * launch.nbytes / bytes_per_s(gpu), launch.elements * cycles / cycles_per_s(gpu)
+    work = launch.elements * cycles + launch.blocks * block_cycles
+    if launch.threads and launch.blocks:
+        work *= round_up(launch.blocks, gpu.multiprocessors * (2048 // launch.threads)) / launch.blocks
+    limits = (1 - hits) * launch.nbytes / bytes_per_s(gpu), work / cycles_per_s(gpu)
     return float(launch.calls * fixed_us * 1e-6 + sum(t**_SHARPNESS for t in limits) ** (1 / _SHARPNESS))
 
 
@@ -63,4 +74,4 @@ def launch_seconds(
 def _cached_seconds(launch: Launch, gpu: Datasheet) -> float:
     terms = fitted.coefficients("memory_bound")
     kernel = terms["kernels"][launch.kernel]
-    return launch_seconds(launch, gpu, kernel["fixed_us"], kernel["cycles"], terms["l2_hit_rate"])
+    return launch_seconds(launch, gpu, terms["l2_hit_rate"], *(kernel[name] for name in TERMS))

@@ -114,7 +114,7 @@ def audio(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
     cls = getattr(transformers, name)
     extractor = cls(**accepted(cls.__init__, _from_config(model.config, _AUDIO_ARGUMENTS)))
     rate = extractor.sampling_rate
-    waves = torch.randn(variant["batch"], round(rate * variant["audio_seconds"]), generator=generator) / 10
+    samples = round(rate * variant["audio_seconds"])
     # Where the text has a mask too, the audio's has another name.
     masks = accepted(model.forward, dict.fromkeys(_AUDIO_MASKS))
     options = {"return_attention_mask": True} if masks else {}
@@ -124,14 +124,19 @@ def audio(model: Any, variant: Variant, generator: torch.Generator) -> Batch:
             return dict(extractor(waveforms))
         return dict(extractor(list(waveforms.numpy()), sampling_rate=rate, return_tensors="pt", **options))
 
-    whole, shorter = (next(iter(extract(waves[:1, :end]).values())) for end in (None, -waves.shape[1] // 20))
-    if torch.equal(whole, shorter):
+    # One clip at a time, since an estimate computes no tensor as large as a whole batch's spectrogram.
+    clips = []
+    for _ in range(variant["batch"]):
+        wave = torch.randn(1, samples, generator=generator) / 10
+        clips.append(extract(wave))
+    shorter = extract(wave[:, : -samples // 20])
+    if torch.equal(*(next(iter(clip.values())) for clip in (clips[-1], shorter))):
         raise BadShape(f"--audio-seconds {variant['audio_seconds']:g} is more audio than the model takes.")
-    inputs = extract(waves)
+    inputs = {name: torch.cat([clip[name] for clip in clips]) for name in shorter}
     if "attention_mask" in inputs:
         inputs = {**dict.fromkeys(masks, inputs["attention_mask"]), **inputs}
     if masks:
-        inputs.setdefault("padding_mask", torch.ones_like(waves, dtype=torch.long))  # over the samples
+        inputs.setdefault("padding_mask", torch.ones(len(clips), samples, dtype=torch.long))
     return accepted(model.forward, inputs)
 
 
