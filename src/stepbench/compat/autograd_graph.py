@@ -86,19 +86,24 @@ def saves_tensors(node: Any) -> bool:
     return any(name.startswith("_raw_saved_") for name in dir(type(node)))
 
 
+def nodes_below(outputs: Iterable[object]) -> Iterator[Any]:
+    """All nodes that a backward pass from `outputs` would reach."""
+    return upstream(_roots(outputs))
+
+
 def leaves(outputs: Iterable[object]) -> list[torch.Tensor]:
     """The tensors that a backward pass from `outputs` would give gradients to."""
-    return [node.variable for node in upstream(_roots(outputs)) if is_leaf(node)]
+    return [node.variable for node in nodes_below(outputs) if is_leaf(node)]
 
 
 def sequence_nrs(outputs: Iterable[object]) -> set[int]:
     """Return the sequence numbers of all nodes that a backward pass from `outputs` would reach."""
-    return {node._sequence_nr() for node in upstream(_roots(outputs))}
+    return {node._sequence_nr() for node in nodes_below(outputs)}
 
 
 def dtypes(outputs: Iterable[object]) -> set[torch.dtype]:
     """Return the dtypes of all tensors that a backward pass from `outputs` would compute gradients for."""
-    return {metadata.dtype for node in upstream(_roots(outputs)) for metadata in node._input_metadata}
+    return {metadata.dtype for node in nodes_below(outputs) for metadata in node._input_metadata}
 
 
 def end_of_loss(outputs: Iterable[object], since: int) -> int:

@@ -5,9 +5,7 @@ from typing import Any
 
 import torch
 
-from stepbench.compat.autograd_graph import current_node
-
-_FP8_MATMUL_NODE = "matmul_with_hp_or_float8_args"
+FP8_MATMUL_NODE = "matmul_with_hp_or_float8_args"
 
 
 def quantizes(model: Any, skipped: list[str] | None) -> Callable[[str], bool]:
@@ -26,14 +24,3 @@ def stored_dtype(tensor: torch.Tensor) -> torch.dtype:
     """Return the dtype of a matmul's operand. torchao's FP8 tensors report the one that they had before."""
     data: torch.Tensor = tensor._data if hasattr(tensor, "_gemm_input_role") else tensor  # type: ignore[attr-defined]
     return data.dtype
-
-
-def is_unneeded_fp8_gradient(right: Any) -> bool:
-    """Whether the matmul with this right operand makes a gradient that nothing needs.
-
-    torchao's backward pass computes both of a linear layer's gradients, even that of a frozen weight.
-    """
-    role, node = getattr(right, "_gemm_input_role", None), current_node()
-    if role is None or not type(node).__name__.startswith(_FP8_MATMUL_NODE):
-        return False
-    return not node.needs_input_grad[0 if role.name == "WEIGHT" else 1]

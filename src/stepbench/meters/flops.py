@@ -17,9 +17,10 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
-from stepbench.compat.dispatch import TorchDispatchMode, schema_of
-from stepbench.compat.low_precision import is_unneeded_fp8_gradient
+from stepbench.compat.autograd_graph import current_node
+from stepbench.compat.dispatch import TorchDispatchMode
 from stepbench.compat.recomputation import is_recomputing
+from stepbench.meters.needed_gradients import needed_gradients, of_attention, of_linear
 
 _FUSED_ATTENTION = "_scaled_dot_product"
 _FUSED_RECURRENT = ("mkldnn_rnn_layer", "_cudnn_rnn")
@@ -57,20 +58,14 @@ class FlopCounter(TorchDispatchMode):
 
 def _needed_flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:
     """Return `matmul_flops`, less the gradients that a fused backward kernel computes but nothing needs."""
+    flops = matmul_flops(func, args, kwargs, result)
+    if not (flops and (needed := needed_gradients(current_node()))):
+        return flops
     name = func.overloadpacket.__name__
-    if name == "mm" and is_unneeded_fp8_gradient(args[1]):
-        return 0
-    if "grouped_mm" in name and name.endswith("backward"):
-        return _grouped_flops(*args[:2]) * sum(operand.requires_grad for operand in args[:2])
     if not (name.startswith(_FUSED_ATTENTION) and name.endswith("_backward")):
-        return matmul_flops(func, args, kwargs, result)
+        return of_linear(flops, needed)
     query, key, value = args[1:4]
-    named = dict(zip((argument.name for argument in schema_of(func).arguments), args, strict=False)) | kwargs
-    trains_bias = getattr(named.get("attn_bias"), "requires_grad", False)
-    needs_scores = query.requires_grad or key.requires_grad or trains_bias
-    head_dims = [query.shape[-1] for tensor in (query, key) if tensor.requires_grad]
-    head_dims += [value.shape[-1] for needed in (value.requires_grad, needs_scores) if needed]
-    return int(2 * query.shape[:-1].numel() * key.shape[-2] * sum(head_dims))
+    return of_attention(query.shape[:-1].numel() * key.shape[-2], query.shape[-1], value.shape[-1], needed)
 
 
 def matmul_flops(func: Any, args: Sequence[Any], kwargs: dict[str, Any], result: Any) -> int:

@@ -160,6 +160,29 @@ def nano(each_step=lambda step: None):
     return model.head.weight.flatten().tolist()
 
 
+def frozen_llama(fp8=False, reentrant=None):
+    """Only the value projections train, so the first layer's query and key need no gradient either."""
+    model = llama()
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_("v_proj" in name or (bool(reentrant) and "embed" in name))
+    if reentrant is not None:
+        model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+        model.disable_input_require_grads()
+    if fp8:
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        convert_to_float8_training(model, config=Float8LinearConfig(emulate=True))
+    return model
+
+
+def frozen(**options):
+    model = frozen_llama(**options).to(DEVICE)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    for ids in torch.randint(72, (6, 12, 12), device=DEVICE):
+        model(input_ids=ids, labels=ids).loss.backward()
+        optimizer.step()
+
+
 def gan():
     generator, critic = nn.Linear(4, 4), nn.Linear(4, 1)
     first, second = (torch.optim.SGD(part.parameters(), lr=0.01) for part in (critic, generator))
@@ -197,6 +220,10 @@ LOOPS = {
     "images": images,
     "two_views": functools.partial(images, 2),
     "nano": nano,
+    "frozen": frozen,
+    "frozen_fp8": functools.partial(frozen, fp8=True),
+    "frozen_fp8_checkpointed": functools.partial(frozen, fp8=True, reentrant=False),
+    "frozen_fp8_reentrant": functools.partial(frozen, fp8=True, reentrant=True),
     "gan": gan,
     "own_profiler": own_profiler,
 }
@@ -209,6 +236,8 @@ def main(path, *names):
             "llama": flops_of_examples(),
             "image": flops_of(lambda: convnet()(torch.ones(1, 3, 16, 16)).sum()),
             "nano": flops_of(lambda: Gpt()(ids, ids)),
+            "frozen": flops_of(lambda: frozen_llama()(ids, labels=ids).loss),
+            "frozen_but_inputs": flops_of(lambda: frozen_llama(reentrant=True)(ids, labels=ids).loss),
         },
     }
     install(session := Session(print, None, None))

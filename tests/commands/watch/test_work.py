@@ -25,6 +25,7 @@ def watched(folder, *names, environment):
 @pytest.fixture(scope="module")
 def loops(tmp_path_factory):
     pytest.importorskip("trl")
+    pytest.importorskip("torchao")
     environment = {
         "CUDA_VISIBLE_DEVICES": "",
         "TQDM_MININTERVAL": "0",
@@ -83,9 +84,15 @@ def test_the_shapes_precision_parameters_and_attention(loops):
         ("images", "image", 26 / 3),
         ("two_views", "image", 52 / 3),
         ("nano", "nano", 1),
+        ("frozen", "frozen", 1),
+        ("frozen_fp8", "frozen", 1),
+        ("frozen_fp8_checkpointed", "frozen", 1),
+        ("frozen_fp8_reentrant", "frozen_but_inputs", 1),
     ],
 )
-def test_flops_are_those_that_run_counts_without_padding_or_recomputation(loops, name, counted, times):
+def test_flops_are_those_that_run_counts_without_padding_recomputation_or_frozen_weights(
+    loops, name, counted, times
+):
     assert row_of(loops, name).flops_per_step == round(loops["flops"][counted] * times)
 
 

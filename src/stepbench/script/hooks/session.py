@@ -260,6 +260,7 @@ class Session:
             stopping.exit_now()
         if self._place == "script" and not self._seen["backward"] and not dynamo_hooks.compiling():
             self._thread = threading.get_ident()  # the script may train in a thread
+        self._flops.before_backward(outputs)
         if self._place in ("data", "backward") or not self._watching():
             return None
         if not self._follow(outputs[0] if outputs else None):

@@ -11,14 +11,14 @@ For other inputs, it becomes FLOPs per element of the model's first input.
 import math
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 
 from stepbench.base.errors import summary
 from stepbench.compat import dynamo_hooks
-from stepbench.meters.profiled_flops import Counted, counted_operators, opaque_operator
+from stepbench.meters.profiled_flops import Counted, counted_operators, mark_needed_gradients, opaque_operator
 from stepbench.meters.profiler import Trace, operator_profiler
 from stepbench.script.profilers import BorrowedProfiler
 from stepbench.script.timeline.segments import Segment
@@ -60,6 +60,11 @@ class FlopProbe:
             else:
                 self._give_up("the script runs a profiler of its own")
         self._starts_pass = (self._starts_pass or ends_pass) and segment.kind != "call"
+
+    def before_backward(self, outputs: Iterable[object]) -> None:
+        """Prepare any backward pass, also one that reentrant checkpointing starts within another."""
+        if self._segments and self._operators is None and not dynamo_hooks.compiling():
+            mark_needed_gradients(outputs)
 
     @property
     def is_finished(self) -> bool:
