@@ -1,10 +1,12 @@
 """Runs estimates in worker processes, for `estimate`, `run` and `tune`."""
 
 import copy
+import time
 from collections.abc import Callable
 from typing import Self
 
 from stepbench.axes import row_id
+from stepbench.axes.train import is_lora
 from stepbench.base.gpus import Target
 from stepbench.commands.estimate import COMMAND
 from stepbench.commands.estimate.job import EstimateJob
@@ -26,8 +28,12 @@ _SEGFAULT_HINT = (
 class Estimator:
     """Estimates variants for one target GPU, each in a process of its own, and caches the rows."""
 
-    def __init__(self, launcher: Launcher, settings: Settings, target: Target) -> None:
+    def __init__(
+        self, launcher: Launcher, settings: Settings, target: Target, only_memory: bool = False
+    ) -> None:
+        """With `only_memory`, the rows have no time, and are quicker to make."""
         self._launcher, self._settings, self._target = launcher, settings, target
+        self._only_memory = only_memory
         self._rows: dict[str, Row] = {}
         self.bad_input: set[str] = set()  # ids of the rows that failed because of the user's input
 
@@ -48,11 +54,9 @@ class Estimator:
                 model=model,
                 variant=variant,
                 target=self._target,
+                only_memory=self._only_memory,
             )
-            outcome = self._launcher.run(job, timeout or self._settings.timeout)
-            if reason := _reason_for_eager(outcome, variant):
-                job = job.model_copy(update={"eager_because": reason})
-                outcome = self._launcher.run(job, timeout or self._settings.timeout)
+            outcome = self._run(job, timeout or self._settings.timeout)
             if outcome.bad_input:
                 self.bad_input.add(key)
             if outcome.status == "oom":
@@ -64,6 +68,24 @@ class Estimator:
                 return row
             self._rows[key] = row
         return self._rows[key].model_copy(deep=True)
+
+    def _run(self, job: EstimateJob, timeout: float) -> Outcome:
+        """Run the job, and again as an eager step if need be. `timeout` is for both together."""
+        if is_lora(job.variant["train"]):
+            self._launcher.preload(["peft"])  # or each of a search's estimates would import it
+        ends = time.monotonic() + timeout
+        outcome = self._launcher.run(job, timeout)
+        if not (reason := _reason_for_eager(outcome, job.variant)):
+            return outcome
+        if (left := ends - time.monotonic()) > 0:
+            outcome = self._launcher.run(job.model_copy(update={"eager_because": reason}), left)
+        if left <= 0 or outcome.status == "timeout":
+            return Outcome(
+                status="timeout",
+                reason=f"its compiled and its eager step together took longer than --timeout {timeout:g}.",
+                log=outcome.log,
+            )
+        return outcome
 
 
 def _reason_for_eager(outcome: Outcome, variant: Variant) -> str | None:

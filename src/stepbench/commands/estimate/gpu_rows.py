@@ -19,6 +19,7 @@ class GpuRows:
         self._request, self._settings, self._facts = request, request.settings, facts
         self._launcher, self._target = launcher, facts.gpu
         self._estimator = Estimator(launcher, request.settings, facts.gpu)
+        self._for_remedies = Estimator(launcher, request.settings, facts.gpu, only_memory=True)
 
     def row(self, entry: Planned) -> Row:
         """Return the entry's row, or that at which its search for a batch or a world size ends."""
@@ -26,7 +27,7 @@ class GpuRows:
             return entry.blank_row("estimated")
         if entry.model.kind == "script":
             return estimate_script(entry, self._launcher, self._settings, self._target)
-        estimate, capacity = self._estimates(entry, {}), self._target.memory_bytes
+        estimate, capacity = _estimates(self._estimator, entry, {}), self._target.memory_bytes
         row = estimate({})
         if row.status != "ok" or capacity is None:
             return row
@@ -43,17 +44,13 @@ class GpuRows:
         is_ours_to_change = entry.model.kind != "script" and not self._settings.min_gpus
         if row.fits in ("no", "marginal") and is_ours_to_change and _can_search(row):
             assert self._target.memory_bytes
-            estimate = self._estimates(
-                entry, {"batch": row.variant["batch"]} if self._settings.max_batch else {}
-            )
+            found = {"batch": row.variant["batch"]} if self._settings.max_batch else {}
+            estimate = _estimates(self._for_remedies, entry, found)
             row.remedies = find_remedies(row, estimate, self._facts, self._target.memory_bytes)
 
     def is_bad_input(self, entry: Planned) -> bool:
         """Whether the entry's row failed because of the user's input."""
         return entry.id in self._estimator.bad_input
-
-    def _estimates(self, entry: Planned, found: Variant) -> Estimate:
-        return lambda changes: self._estimator.row(entry.model, entry.variant | found | changes)
 
     def _with_min_gpus(self, row: Row, estimate: Estimate, capacity: int) -> Row:
         """Return the row of the smallest world size. Without --parallel, one unsharded GPU is tried first."""
@@ -83,6 +80,10 @@ class GpuRows:
         else:
             row.max_batch = largest
         return row
+
+
+def _estimates(estimator: Estimator, entry: Planned, found: Variant) -> Estimate:
+    return lambda changes: estimator.row(entry.model, entry.variant | found | changes)
 
 
 def _can_search(row: Row) -> bool:

@@ -9,3 +9,4 @@ class EstimateJob(VariantJob):
 
     target: Target
     eager_because: str | None = None  # if set, its eager step stands in for it
+    only_memory: bool = False  # if set, the row has no time and no notes on matmuls, which is quicker

@@ -5,9 +5,9 @@ FSDP2 in place of DDP, micro-batches, activation checkpointing, Liger's kernels,
 bf16 parameters, LoRA and QLoRA. Those that need a library are tried only if it is installed.
 
 1. Each candidate is estimated alone, until three are found that fit.
-2. All the candidates that are milder than the first of those are estimated together. If that fits, each is
-   dropped in turn, the most drastic first, unless the rest then stop fitting. This combination is listed
-   first.
+2. The candidates that are milder than the first of those are combined: first only up to micro-batches or
+   checkpointing, which usually suffice, and then all. If that fits, each is dropped in turn, the most drastic
+   first, unless the rest then stop fitting. This combination is listed first.
 3. Micro-batches are tried at their smallest size. If a remedy has them, bisection finds the largest size that
    still fits.
 
@@ -17,7 +17,7 @@ gradients and optimizer state alone are too large.
 
 import bisect
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from stepbench.axes import compile
 from stepbench.axes.optimizer import ADAMW_8BIT, APPROXIMATED, usable
@@ -38,9 +38,11 @@ CHANGES_THE_NUMERICS = {"precision", "train", "optimizer", "quantize"}
 def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> list[Remedy]:
     """Return up to three remedies for `row`: a combination of mild changes, if any, and single changes."""
 
+    def may_fit(changes: Sequence[Variant]) -> bool:
+        return _lower_bound_bytes(row, _merged(changes)) + CONTEXT_BYTES < capacity
+
     def fits(changes: Sequence[Variant]) -> bool:
-        merged = _merged(changes)
-        return _lower_bound_bytes(row, merged) + CONTEXT_BYTES < capacity and estimate(merged).fits == "yes"
+        return bool(changes) and may_fit(changes) and estimate(_merged(changes)).fits == "yes"
 
     sizes = _micro_batch_sizes(row)
     if sizes and _lower_bound_bytes(row, {}) < capacity:  # otherwise no batch size can fit
@@ -52,26 +54,39 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
             found.append([change])
 
     milder = changes[: changes.index(found[0][0])] if found else changes
-    if len(milder) > 1 and _lower_bound_bytes(row, _merged(milder)) < capacity:
-        if estimate(_merged(milder)).status != "ok":
-            milder = [change for change in milder if estimate(change).status == "ok"]
-        while estimate(_merged(milder)).status != "ok":  # some do not go together, as FSDP2 and 4 bits
-            milder = milder[:-1]
-        if not fits(milder):
-            milder = _without_accumulating_shards(row, milder)
-        if fits(milder):
-            for change in reversed(milder):
-                rest = [other for other in milder if other is not change]
-                milder = rest if fits(rest) else milder
-            found.insert(0, milder)
+    if len(milder) > 1 and may_fit(milder):
+        combination = next(filter(fits, _combinations(row, milder, may_fit, estimate)), [])
+        for change in reversed(combination):
+            rest = [other for other in combination if other is not change]
+            combination = rest if fits(rest) else combination
+        if combination:
+            found.insert(0, combination)
     return [_remedy(row, _merged(combination), estimate) for combination in found[:_MAX_REMEDIES]]
 
 
-def _without_accumulating_shards(row: Row, changes: list[Variant]) -> list[Variant]:
-    """Drop micro-batches under FSDP2, where accumulating unsharded gradients can cost more than it saves."""
-    if (row.variant | _merged(changes))["parallel"] != "fsdp":
-        return changes
-    return [change for change in changes if "accumulate" not in change]
+def _combinations(
+    row: Row, changes: list[Variant], may_fit: Callable[[Sequence[Variant]], bool], estimate: Estimate
+) -> Iterator[list[Variant]]:
+    """Yield the combinations to start from, the shortest first, since dropping a change takes an estimate.
+
+    Each has the changes without which the parameters and their state would be too large.
+    """
+    needed = [
+        change for change in changes if not may_fit([other for other in changes if other is not change])
+    ]
+    for end, last in enumerate(changes, 1):
+        if "batch" in last or "checkpointing" in last:
+            yield [change for at, change in enumerate(changes) if at < end or change in needed]
+    if estimate(_merged(changes)).status != "ok":
+        changes = [change for change in changes if estimate(change).status == "ok"]
+    while (
+        changes and estimate(_merged(changes)).status != "ok"
+    ):  # some do not go together, as FSDP2 and 4 bits
+        changes = changes[:-1]
+    yield changes
+    # Under FSDP2, accumulating unsharded gradients can cost more than micro-batches save.
+    if (row.variant | _merged(changes))["parallel"] == "fsdp":
+        yield [change for change in changes if "accumulate" not in change]
 
 
 def _micro_batch_sizes(row: Row, least: int = 1) -> list[int]:

@@ -44,10 +44,11 @@ _NCCL_BYTES = 1600 * 10**6
 class StepRun:
     """Runs a copy of the step that has only its first few micro-batches."""
 
-    def __init__(self, step: Step, simulated: SimulatedGpu, target: Target) -> None:
+    def __init__(self, step: Step, simulated: SimulatedGpu, target: Target, only_memory: bool) -> None:
         self._whole, self._simulated, self._target = step, simulated, target
         self._simulator, self._compiler = simulated.simulator, simulated.compiler
         self._step = copy.copy(step)
+        self._needs_operators = not only_memory or isinstance(step, SimulatedFastStep)
         most = _MICRO_BATCHES if step.world.group is None else _MICRO_BATCHES_OF_RANKS
         self._step.accumulate = min(step.accumulate, most)
         self._phases: list[Phase] = []  # of the steady-state step
@@ -81,7 +82,8 @@ class StepRun:
                 f"each step keeps {growth / 1e6:,.0f} MB more, and this is the second step's peak. "
                 "If that goes on, no GPU is large enough."
             )
-        self._describe_matmuls(row)
+        if self._needs_operators:
+            self._describe_matmuls(row)
         if isinstance(step, SimulatedFastStep):
             row.observed |= step.observations()
 
@@ -134,7 +136,7 @@ class StepRun:
                 on_phase(phase)
 
         self._step.last_loss = None  # as when `run` measures
-        with op_trace.recording() as phases:
+        with op_trace.recording(self._needs_operators or self._compiler.may_compile) as phases:
             self._step(mark)
         events, phases = self._compiler.rewrite(self._simulator.alloc_trace.drain(), phases)
         return events, _with_all_micro_batches(phases, self._whole.accumulate - self._step.accumulate)

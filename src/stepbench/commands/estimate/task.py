@@ -89,7 +89,7 @@ def _estimate(
         row.warnings.append("LayerDrop skips random layers. This is the largest step, which skips none.")
     if _couples_samples(row, assembly.step.model):
         row.observed["couples_samples"] = True
-    run = StepRun(assembly.step, simulated, job.target)
+    run = StepRun(assembly.step, simulated, job.target, job.only_memory)
     run.fill(row, _is_built_in_parts(row, job.model))
     row.observed |= assembly.flags.observations()
     count_work(row, assembly.step)
@@ -98,7 +98,7 @@ def _estimate(
     chosen = [kernel for kernel in attention.SDPA_KERNELS if kernel in simulated.attention.chosen]
     record_attention(row, assembly.step, chosen, saw_sdpa=False)
     row.warnings += _caveats(row, simulated.simulator)
-    if is_timed and job.target.is_named:
+    if is_timed and job.target.is_named and not job.only_memory:
         predict_time(row, run.mean_phases(), job.target)
     for asked, used in simulated.external_attention.replacements.items():
         row.observed["attention_kernel"] = used
