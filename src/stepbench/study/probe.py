@@ -30,9 +30,11 @@ def probe(request: Request, launcher: Launcher, copy_rate: bool = False) -> tupl
     settings, timeout = request.settings, max(request.settings.timeout, _MIN_TIMEOUT_S)
     libraries = [name for spec in request.models for name in _LIBRARIES.get(spec.library or "", ())]
     launcher.preload([task_module(request.command.task), *libraries])
+    # A script makes its own optimizer, and describing one takes a second of imports.
+    builds_a_step = any(spec.kind != "script" for spec in request.models)
     job = MachineJob(
         settings=settings,
-        optimizers=[name or optimizer.DEFAULT for name in request.values("optimizer")],
+        optimizers=[name or optimizer.DEFAULT for name in request.values("optimizer") if builds_a_step],
         optimizer_args=request.values("optimizer_arg"),
         copy_rate=copy_rate and not settings.dry_run,
         torchrun=launcher.torchrun,

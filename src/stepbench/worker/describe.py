@@ -40,7 +40,7 @@ def describe_machine(job: MachineJob) -> Facts:
 
     for name in job.optimizers:  # a library that it imports must not see a simulated GPU
         optimizer.find_class(name)
-    with _on(job.target):
+    with _on(job.target if job.optimizers else None):
         optimizers = {name: _describe_optimizer(name, job.optimizer_args, device) for name in job.optimizers}
     accepted = {key: None for facts in optimizers.values() for key in facts.arguments}
     for key in job.optimizer_args[0]:
