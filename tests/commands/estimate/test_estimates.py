@@ -1,10 +1,11 @@
 """Whether a row fits, the largest batch, and what would make it fit."""
 
 import json
+from types import SimpleNamespace
 
 import jsonschema
 import pytest
-from helpers import ROOT, make_request, rendered, user
+from helpers import ROOT, make_request, rendered, user, variant
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -12,8 +13,10 @@ import stepbench
 from stepbench.base import gpus, parse
 from stepbench.commands.estimate.estimator import Estimator
 from stepbench.commands.estimate.max_batch import largest_batch
+from stepbench.commands.estimate.remedies import find_remedies
 from stepbench.commands.run import preflight
 from stepbench.results.row import Memory, Row
+from stepbench.spec.job import Facts
 from stepbench.spec.model_spec import parse_model
 from stepbench.spec.settings import Settings
 from stepbench.study import grid
@@ -89,6 +92,78 @@ def test_changes_are_combined_only_as_far_as_needed(estimate, is_too_large):
     for name in mildest.changes:
         assert is_too_large(row, "1.45GB", **mildest.changes | {name: row.variant[name]})
     assert [remedy.same_mathematics for remedy in (mildest, *others)] == [True] + [False] * len(others)
+
+
+@pytest.mark.slow
+def test_a_remedy_with_lora_names_the_precision_whose_default_lora_changes(estimate):
+    sizes = {"num_hidden_layers": 2, "vocab_size": 1000}
+    options = {"batch": 1, "seq": 8, "set": sizes, "gpu_memory": "3.9GB"}
+    (row,) = estimate("llama-2-7b", **options).rows
+    remedy = next(remedy for remedy in row.remedies if remedy.changes.get("train"))
+    assert remedy.changes == {"train": "lora:16", "precision": "bf16-mixed"}
+    (changed,) = estimate("llama-2-7b", **options | remedy.changes).rows
+    assert (changed.fits, changed.memory.peak_bytes) == ("yes", remedy.peak_bytes)
+
+
+@pytest.mark.parametrize(
+    ("batch", "capacity", "milder", "most"),
+    [
+        (4, 85, {"batch": 2, "accumulate": 2}, 3),
+        (256, 85, {"batch": 2, "accumulate": 128}, 3),
+        (4, 41, {"batch": 2, "accumulate": 2, "checkpointing": "on"}, 4),
+    ],
+)
+def test_a_model_that_needs_qlora_takes_few_estimates(batch, capacity, milder, most):
+    """The sizes are a 70B Llama's, in GB."""
+    pytest.importorskip("bitsandbytes")
+    asked, tried = (
+        variant(batch=batch, precision="bf16-mixed", optimizer="adamw", optimizer_impl="fused"),
+        set(),
+    )
+
+    def fake(changes):
+        tried.add(frozenset(changes.items()))
+        now = asked | changes
+        held = {
+            "parameters": 38 if now["quantize"] == "nf4" else 276,
+            "optimizer_state": 552 if now["train"] == "all" else 0,
+            "activations": now["batch"] * (1 if now["checkpointing"] == "on" else 19),
+        }
+        held = {kind: gb * 10**9 for kind, gb in held.items()}
+        memory = Memory(
+            peak_bytes=(peak := sum(held.values())), process_bytes=peak, at_peak=held, by_kind=held
+        )
+        return Row(
+            id="", model="", variant=now, memory=memory, fits="yes" if peak < capacity * 10**9 else "no"
+        )
+
+    facts = Facts(device="cuda", bf16=True, environment={}, optimizers={})
+    (remedy,) = find_remedies(fake({}), fake, facts, capacity * 10**9)
+    assert remedy.changes == milder | {"train": "lora:16", "quantize": "nf4"}
+    assert len(tried - {frozenset()}) <= most
+
+
+def test_the_eager_step_of_a_compiled_row_gets_only_the_time_that_is_left(launcher, monkeypatch):
+    """The clock moves 400 s with each real job."""
+    allowed, run = [], launcher.run
+
+    def run_and_note(job, timeout):
+        allowed.append(timeout)
+        return run(job, timeout)
+
+    source = f"{ROOT}/tests/simulator/timed_models.py:pointwise"
+    request = make_request(
+        [source], {"compile": "default", "set": "then=prints", "batch": 8, "gpu": "h100"}, "estimate"
+    )
+    (entry,) = grid.plan(request, *probe(request, launcher))
+    monkeypatch.setattr(launcher, "run", run_and_note)
+    monkeypatch.setattr(
+        "stepbench.commands.estimate.estimator.time", SimpleNamespace(monotonic=lambda: 400 * len(allowed))
+    )
+    estimator = Estimator(launcher, request.settings, request.target)
+    assert (estimator.row(entry.model, entry.variant, 300).status, allowed) == ("timeout", [300])
+    assert estimator.row(entry.model, entry.variant, 1000).observed["estimated_as"] == {"compile": "off"}
+    assert allowed == [300, 1000, 600]
 
 
 def test_a_compiled_row_does_not_get_the_eager_verdict(estimate):

@@ -8,14 +8,16 @@ from stepbench.results.row import Row, Variant
 from stepbench.spec.job import Facts
 from stepbench.study.grid import Planned
 from stepbench.study.launcher import Launcher
+from stepbench.study.probe import ProbedModel
 from stepbench.study.request import Request
 
 
 class GpuRows:
     """Estimates rows for a request with at most one GPU. Each GPU has its own, and none shares a row."""
 
-    def __init__(self, request: Request, facts: Facts, launcher: Launcher) -> None:
+    def __init__(self, request: Request, facts: Facts, models: list[ProbedModel], launcher: Launcher) -> None:
         assert facts.gpu
+        self._models = models
         self._request, self._settings, self._facts = request, request.settings, facts
         self._launcher, self._target = launcher, facts.gpu
         self._estimator = Estimator(launcher, request.settings, facts.gpu)
@@ -47,6 +49,15 @@ class GpuRows:
             found = {"batch": row.variant["batch"]} if self._settings.max_batch else {}
             estimate = _estimates(self._for_remedies, entry, found)
             row.remedies = find_remedies(row, estimate, self._facts, self._target.memory_bytes)
+            if "precision" not in self._request.axes and self._is_saved_in_16_bits(entry):
+                # With LoRA, its default is that dtype. The remedy must name the precision that was estimated.
+                for remedy in row.remedies:
+                    if "train" in remedy.changes:
+                        remedy.changes.setdefault("precision", row.variant["precision"])
+
+    def _is_saved_in_16_bits(self, entry: Planned) -> bool:
+        own = (facts for model in self._models if model.spec == entry.model for facts in model.facts)
+        return any(facts.saved_dtype in ("bfloat16", "float16") for facts in own)
 
     def is_bad_input(self, entry: Planned) -> bool:
         """Whether the entry's row failed because of the user's input."""

@@ -12,11 +12,12 @@ bf16 parameters, LoRA and QLoRA. Those that need a library are tried only if it 
    still fits.
 
 Every remedy has been estimated to fit. An estimate takes a process, so a change is skipped if its parameters,
-gradients and optimizer state alone are too large.
+gradients and optimizer state alone are too large, and a micro-batch if its share of the activations is.
 """
 
 import bisect
 import importlib.util
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 from stepbench.axes import compile
@@ -30,6 +31,8 @@ from stepbench.commands.estimate.max_batch import smallest_batch
 from stepbench.results.row import Remedy, Row, Variant
 from stepbench.spec.job import Facts
 
+_Test = Callable[[Sequence[Variant]], bool]  # of changes that are made together
+
 _MAX_REMEDIES = 3
 _LORA = "lora:16"
 CHANGES_THE_NUMERICS = {"precision", "train", "optimizer", "quantize"}
@@ -42,7 +45,13 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
         return _lower_bound_bytes(row, _merged(changes)) + CONTEXT_BYTES < capacity
 
     def fits(changes: Sequence[Variant]) -> bool:
-        return bool(changes) and may_fit(changes) and estimate(_merged(changes)).fits == "yes"
+        merged = _merged(changes)
+        return (
+            bool(changes)
+            and may_fit(changes)
+            and _micro_batch_bound_bytes(row, merged, estimate) < capacity
+            and estimate(merged).fits == "yes"
+        )
 
     sizes = _micro_batch_sizes(row)
     if sizes and _lower_bound_bytes(row, {}) < capacity:  # otherwise no batch size can fit
@@ -61,11 +70,11 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
             combination = rest if fits(rest) else combination
         if combination:
             found.insert(0, combination)
-    return [_remedy(row, _merged(combination), estimate) for combination in found[:_MAX_REMEDIES]]
+    return [_remedy(row, _merged(combination), estimate, fits) for combination in found[:_MAX_REMEDIES]]
 
 
 def _combinations(
-    row: Row, changes: list[Variant], may_fit: Callable[[Sequence[Variant]], bool], estimate: Estimate
+    row: Row, changes: list[Variant], may_fit: _Test, estimate: Estimate
 ) -> Iterator[list[Variant]]:
     """Yield the combinations to start from, the shortest first, since dropping a change takes an estimate.
 
@@ -153,20 +162,37 @@ def _lower_bound_bytes(row: Row, changes: Variant) -> float:
     return fixed / 2 if changes.get("precision") == "bf16-true" else fixed
 
 
-def _remedy(row: Row, changes: Variant, estimate: Estimate) -> Remedy:
+def _micro_batch_bound_bytes(row: Row, changes: Variant, estimate: Estimate) -> float:
+    """Return a lower bound on the peak with micro-batches, from the same changes at the row's own batch.
+
+    There is none if activations may grow faster than the batch, as where a larger one is padded further.
+    """
+    if "batch" not in changes or row.variant["lengths"] or _may_couple_samples(row):
+        return 0
+    others = {name: value for name, value in changes.items() if name not in ("batch", "accumulate")}
+    held = Counter((estimate(others) if others else row).memory.at_peak)
+    share: float = changes["batch"] / row.variant["batch"]
+    return held["parameters"] + held["optimizer_state"] + share * held["activations"]
+
+
+def _may_couple_samples(row: Row) -> bool:
+    """Whether a sample's gradient may depend on its batch. A function's own loss may be contrastive."""
+    return bool(row.observed.get("couples_samples")) or "source_digest" in row.observed
+
+
+def _remedy(row: Row, changes: Variant, estimate: Estimate, fits: _Test) -> Remedy:
     """Build the remedy for `changes`, which are known to fit."""
     if "batch" in changes:  # find the largest micro-batch that fits
         sizes = _micro_batch_sizes(row, changes["batch"])
         options = [changes | _micro_batches(row.variant, size) for size in sizes]
-        fitting = bisect.bisect(options, False, lo=1, key=lambda option: estimate(option).fits != "yes")
+        fitting = bisect.bisect(options, False, lo=1, key=lambda option: not fits([option]))
         changes = options[fitting - 1]
     memory = estimate(changes).memory
     assert memory.peak_bytes and memory.process_bytes
-    # A function brings its own loss, which may be contrastive.
-    may_couple = row.observed.get("couples_samples") or "source_digest" in row.observed
     return Remedy(
         changes=changes,
         peak_bytes=memory.peak_bytes,
         process_bytes=memory.process_bytes,
-        same_mathematics=CHANGES_THE_NUMERICS.isdisjoint(changes) and not ("batch" in changes and may_couple),
+        same_mathematics=CHANGES_THE_NUMERICS.isdisjoint(changes)
+        and not ("batch" in changes and _may_couple_samples(row)),
     )

@@ -88,9 +88,7 @@ class EstimateStudy(RowByRowStudy):
         if not self._request.has_scripts:
             launcher.preload(["transformers.modeling_utils"])  # each estimate replaces its attention kernels
         with side_by_side(launcher, len(self._gpus)) as (launchers, run_all):
-            makers = [
-                GpuRows(gpu.request, gpu.facts, own) for gpu, own in zip(self._gpus, launchers, strict=True)
-            ]
+            makers = [GpuRows(*gpu, own) for gpu, own in zip(self._gpus, launchers, strict=True)]
             for alike in self._alike:
                 done = len(self.results.rows)
                 for number in range(done, done + len(alike)):

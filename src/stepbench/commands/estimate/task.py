@@ -2,11 +2,12 @@
 
 import contextlib
 import faulthandler
+import importlib
 from collections.abc import Callable, Iterator
 
 from torch import nn
 
-from stepbench.axes import attention, kernels, optimizer, parallel, quantize
+from stepbench.axes import attention, kernels, optimizer, parallel, quantize, train
 from stepbench.commands.estimate.job import EstimateJob
 from stepbench.commands.estimate.step_run import StepRun
 from stepbench.compat.modules import is_batch_norm
@@ -32,6 +33,7 @@ def estimate_row(job: EstimateJob) -> Iterator[Outcome]:
     If that shows only while compiled code runs, the outcome asks for another job, which has a fresh process.
     """
     faulthandler.enable()  # code that reads a fake tensor's memory crashes, and the log then names it
+    _import_bitsandbytes(job.variant)
     join, eager_because = _joining(job.variant), job.eager_because or next(_obstacles(job.variant), None)
     with (
         simulate_gpu(job.target, compiles=not eager_because) as simulated,
@@ -52,6 +54,20 @@ def estimate_row(job: EstimateJob) -> Iterator[Outcome]:
         stand_ins |= {"compile": "off"} if simulated.compiler.was_called else {}
         withhold_verdict(row, stand_ins, eager_because, job.target)
     yield Outcome(row=row)
+
+
+def _import_bitsandbytes(variant: Variant) -> None:
+    """Import the library before the simulation, if the variant will. PEFT does wherever it is installed.
+
+    It calls `torch.compile` as it is imported. A simulation that saw that would record all of the first step.
+    """
+    if (
+        quantize.is_quantized(variant)
+        or train.is_lora(variant["train"])
+        or variant["optimizer"] == optimizer.ADAMW_8BIT
+    ):
+        with contextlib.suppress(Exception):  # a step that needs it says why it failed
+            importlib.import_module("bitsandbytes")
 
 
 def _joining(variant: Variant) -> Callable[[Simulator], contextlib.AbstractContextManager[DistContext]]:
