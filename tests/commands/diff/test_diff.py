@@ -234,6 +234,12 @@ def test_an_estimates_search_is_held_to_its_answer():
     assert regressions(found(40), found(80)) == regressions(found(40), found(39)) == [[]]
     assert regressions(found(40), found(30)) == [["smaller batch"]]
     assert regressions(found(40), found(0, "no")) == [["too large", "smaller batch"]]
+    (finding,) = diff(found(40), found(80), Limits()).findings
+    assert finding.not_gated[0].startswith("the largest batch has changed, so the times")
+    larger = found(80)
+    larger.rows[0].gpu_bytes = 10**11
+    with pytest.raises(stepbench.UsageError, match="largest batch is not gated, since the GPUs' memory"):
+        diff(found(40), larger, Limits())
 
 
 def test_changes_are_shown_and_a_users_text_stays_text(gate, tmp_path):

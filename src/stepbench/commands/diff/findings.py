@@ -68,7 +68,7 @@ def judge_memory(finding: Finding, limit: float, same_capacity: bool) -> None:
         finding.regressions.update(_worse_fit(old, new, limit))
         finding.gated |= bool(old.fits and new.fits)
     if not finding.pair.is_gated:
-        finding.not_gated.append("the winner is not gated: the search has found another config.")
+        finding.not_gated.append(_why_not_gated(finding.pair, same_capacity))
         return
     before, after, drift = old.memory.peak_bytes, new.memory.peak_bytes, 0.0
     if not (before or after):
@@ -84,6 +84,15 @@ def judge_memory(finding: Finding, limit: float, same_capacity: bool) -> None:
         finding.regressions["larger"] = (
             f"{what} grew by {ratio - 1:.1%}, from {size(before)} to {size(after)}."
         )
+
+
+def _why_not_gated(pair: Pair, same_capacity: bool) -> str:
+    if pair.winner:
+        return "the winner is not gated: the search has found another config."
+    answer = "the number of GPUs" if pair.row.max_batch is None else "the largest batch"
+    if not same_capacity:
+        return f"{answer} is not gated, since the GPUs' memory differs."
+    return f"{answer} has changed, so the times and the peaks are of different steps, and are not gated."
 
 
 def _worse_fit(old: Row, new: Row, limit: float) -> Iterator[tuple[str, str]]:
