@@ -113,7 +113,7 @@ def test_the_users_own_compilation_gets_no_verdict(estimate):
     assert (
         "without the torch.compile in the step's own code, since torch.compile has backend='eager'." in text
     )
-    assert "1 of 3 rows will fit. For 2, an estimate cannot tell." in text
+    assert "1 of 3 rows will fit. An estimate cannot tell for 2 of them." in text
 
 
 @pytest.mark.parametrize("case", ["recurrent", "sometimes"])

@@ -108,6 +108,10 @@ def _pcie_gb_per_s(gpu: Datasheet) -> float:
 
 
 def _parts(raw: object) -> _Given:
+    if re.search(r", *[a-z]", parse.word(raw)):
+        raise UsageError(
+            f"{raw} is a list. Give one interconnect, joining a link and a network by +, as in pcie+ib:200."
+        )
     given = _Given()
     for part in parse.word(raw).split("+"):
         name, has_number, number = (text.strip() for text in part.partition(":"))

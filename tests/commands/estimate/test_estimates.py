@@ -143,6 +143,7 @@ def test_a_model_that_needs_qlora_takes_few_estimates(batch, capacity, milder, m
     assert len(tried - {frozenset()}) <= most
 
 
+@pytest.mark.slow
 def test_the_eager_step_of_a_compiled_row_gets_only_the_time_that_is_left(launcher, monkeypatch):
     """The clock moves 400 s with each real job."""
     allowed, run = [], launcher.run

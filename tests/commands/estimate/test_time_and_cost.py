@@ -1,6 +1,7 @@
 """Several GPUs, a run's duration and cost, and how predictions are shown."""
 
 import json
+import re
 import subprocess
 import sys
 
@@ -12,6 +13,9 @@ from helpers import ROOT, make_request, rendered
 import stepbench
 from stepbench.base.gpus import target
 from stepbench.commands.tune.search.executor import Executor
+from stepbench.report.figures.bar_figures import phase_figure, sections_of
+from stepbench.report.figures.cost import cost_figure
+from stepbench.report.labels import Labels
 from stepbench.spec.settings import Settings
 from stepbench.study import grid
 from stepbench.study.probe import probe
@@ -48,6 +52,48 @@ def test_the_conclusion_names_the_cheapest_and_the_quickest_as_predictions(price
         "These are predictions.",
     ):
         assert said in " ".join(text.split())
+
+
+def words(results):
+    return " ".join(rendered(results).split())
+
+
+def test_an_intervals_line_goes_through_its_point(priced):
+    rows = priced[0].rows
+    (plot,) = cost_figure(rows, Labels(rows)).plots
+    assert [line.corners[1] for line in plot.lines] == [
+        (row.duration_s * (1 / 3600), row.cost) for row in rows
+    ]
+
+
+def test_a_predicted_bar_has_only_the_interval_that_its_caption_explains(priced):
+    rows, labels = priced[0].rows, Labels(priced[0].rows)
+    (chart,) = phase_figure(rows, sections_of(rows, labels), labels).bars
+    assert [(bool(bar.interval), list(bar.part_intervals)) for bar in chart.bars] == [(True, [])] * 3
+
+
+def test_the_cheapest_is_not_claimed_over_a_gpu_without_a_price(estimate):
+    text = words(estimate("mini-llama", batch="32,64", seq=1024, gpu="l4,h100", tokens="2B", price="h100=2"))
+    assert "The cheapest that has a price is h100" in text and "There is no price for l4." in text
+
+
+def test_gpus_are_still_compared_if_the_runs_size_is_in_the_wrong_unit(estimate):
+    text = words(estimate(f"{ROOT}/tests/simulator/timed_models.py:matmuls", gpu="t4,h100", tokens="2B"))
+    assert "Give the run's size with --samples" in text and "The quickest is h100" in text
+    assert "for 2B tokens" not in text
+
+
+@pytest.mark.slow
+def test_a_lone_row_says_what_its_predicted_time_assumes_and_leaves_out(estimate):
+    options = {"parallel": "ddp", "world_size": 2, "compile": "blocks", "host_speed": 1.5}
+    text = words(estimate("mini-llama", gpu="h100", tokens="2B", price=2, **options))
+    assert re.search(r"2B tokens would take a predicted [\d.]+ hours \(\S+\), at a cost of", text)
+    for said in (
+        "compiling and start-up are not",
+        "assume --host-speed 1.5",
+        "comm. is the part of the phases",
+    ):
+        assert said in text
 
 
 @pytest.mark.slow
@@ -116,6 +162,7 @@ def test_measuring_the_host_needs_a_gpu(estimate):
         ({"gpu": "l4", "tokens": "many"}, "tokens"),
         ({"gpu": "l4", "tokens": "2B", "samples": "1M"}, "either"),
         ({"gpu": "l4", "interconnect": "pcie"}, "needs --parallel"),
+        ({"gpu": "l4", "parallel": "ddp", "interconnect": "pcie:4,ethernet:100"}, "is a list"),
         ({"gpu": "l4", "host_speed": 0}, "host-speed"),
     ],
 )

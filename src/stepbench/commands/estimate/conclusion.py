@@ -44,14 +44,14 @@ def _whether_it_fits(row: Row) -> str:
 def _lone_run(row: Row, size: str) -> Iterator[str]:
     if row.duration_s:
         condition = "" if row.fits == "yes" else "If it fits, "
-        yield f"{condition}{size} would take {_time_and_cost(row)}."
+        yield f"{condition}{size} would take a predicted {_time_and_cost(row, ', at')}."
 
 
 def _how_many_fit(rows: Sequence[Row], labels: Labels) -> str:
     verdicts = [row.fits for row in rows]
     close = f", and {verdicts.count('marginal')} may" if "marginal" in verdicts else ""
     text = f"{verdicts.count('yes')} of {len(labels)} rows will fit{close}."
-    return f"{text} For {verdicts.count(None)}, an estimate cannot tell." if None in verdicts else text
+    return f"{text} An estimate cannot tell for {verdicts.count(None)} of them." if None in verdicts else text
 
 
 def _choice(rows: Sequence[Row], labels: Labels, size: str) -> Iterator[str]:
@@ -59,30 +59,31 @@ def _choice(rows: Sequence[Row], labels: Labels, size: str) -> Iterator[str]:
     unit: Literal["tokens", "samples"] = (
         "tokens" if all(row.tokens_per_s for row in rows if row.step_ms) else "samples"
     )
+    size = size if any(row.duration_s for row in rows) else ""  # as with --tokens for images
     time: Measure = hours_of if size else lambda row: seconds_for(row, 1, unit)
     fitting = [row for row in rows if row.fits == "yes"]
     if not (timed := _ranked(fitting, time)):
         return
 
     def named(some: Sequence[Row]) -> str:
-        names = [_short_name(row, labels, rows) for row in some[:_MAX_NAMED]]
-        names += [f"{len(some) - _MAX_NAMED:,} more"] if len(some) > _MAX_NAMED else []
-        return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
+        ids = {row.id for row in some}
+        return _listed([_short_name(row, labels, rows) for row in rows if row.id in ids])
 
     def predicted(row: Row) -> str:
         rate = f"{count(getattr(row, f'{unit}_per_s'))} {unit} a second"
         return f"{_name(row, labels, rows)}, at a predicted {_time_and_cost(row) if size else rate}"
 
     priced = _ranked(fitting, cost_of)
+    unpriced = [row for row in timed if priced and not row.cost]
     if len(rows) == 1:
         yield from _lone_run(rows[0], size)
     elif len(timed) == 1:
         yield f"The only one that is sure to fit and has a time is {predicted(timed[0])}."
-    elif len(priced) > 1 and priced[0] is timed[0]:
+    elif len(priced) > 1 and priced[0] is timed[0] and not unpriced:
         yield f"The cheapest and the quickest is {predicted(timed[0])}."
     else:
         if len(priced) > 1:
-            yield f"The cheapest is {predicted(priced[0])}."
+            yield f"The cheapest {'that has a price ' if unpriced else ''}is {predicted(priced[0])}."
         yield f"The quickest is {predicted(timed[0])}."
     for what, ranked, measure in (("cost", priced, cost_of), ("time", timed, time)):
         if close := [row for row in ranked[1:] if _overlap(measure(ranked[0]), measure(row))]:
@@ -92,10 +93,16 @@ def _choice(rows: Sequence[Row], labels: Labels, size: str) -> Iterator[str]:
         better = better[: better.index(ranked[0])] if ranked else []
         if unsure := [row for row in better if row.fits != "no"]:
             yield f"Not sure to fit, though {what}: {named(unsure)}."
-    if priced and (unpriced := [row for row in timed if not row.cost]):
-        yield f"There is no price for {named(unpriced)}."
+    if unpriced:
+        yield f"There is no price for {_listed(list(dict.fromkeys(str(row.gpu) for row in unpriced)))}."
     if untimed := [row for row in fitting if not time(row)]:
         yield f"There is no prediction for {named(untimed)}."
+
+
+def _listed(names: list[str]) -> str:
+    if len(names) > _MAX_NAMED + 1:
+        names = [*names[:_MAX_NAMED], f"{len(names) - _MAX_NAMED:,} more"]
+    return " and ".join(filter(None, [", ".join(names[:-1]), names[-1]]))
 
 
 def _ranked(rows: Sequence[Row], measure: Measure) -> list[Row]:
@@ -125,8 +132,8 @@ def _name(row: Row, labels: Labels, rivals: Sequence[Row]) -> str:
     return " ".join(filter(None, words)) or f"row {labels.number(row.id)}"
 
 
-def _time_and_cost(row: Row) -> str:
+def _time_and_cost(row: Row, joint: str = " and") -> str:
     hours = hours_of(row)
     assert hours
     time = bounded(hours, "hours") if hours.median >= 1 else bounded(Bounded.of(*hours, 60), "minutes")
-    return f"{time} and a cost of {bounded(cost_of(row))}" if row.cost else time
+    return f"{time}{joint} a cost of {bounded(cost_of(row))}" if row.cost else time

@@ -13,7 +13,8 @@ from stepbench.results.run_cost import Bounded, cost_of, hours_of
 _KERNEL_HEADERS = {"convolution": "conv"}
 _BOUNDS = {"gpu": "GPU", "launches": "launches", "communication": "comm."}
 _SUFFIXES = (("T", 10**12), ("B", 10**9), ("M", 10**6), ("k", 10**3), ("", 1))
-_LEFT_OUT = "The data loader, evaluation, saving and start-up are not in the time."
+_LEFT_OUT = "The data loader, evaluation, saving{} and start-up are not in the time."
+_COMMUNICATION = "comm. is the part of the phases in which the GPU waits for collectives."
 _ANY_HOST = "The host's speed is unknown, which widens the intervals: see --host-speed."
 
 
@@ -41,13 +42,13 @@ def time_blocks(rows: Sequence[Row], labels: Labels, settings: Mapping[str, Any]
         Column("cost", lambda row: _median(cost_of(row))),
     ]
     sections = groups(rows)
-    title = ", for ".join(filter(None, ["Predicted time", run_size(settings)]))
+    title = f"Predicted time, for {run_size(settings)}" if any(map(hours, rows)) else "Predicted time"
     yield Table(columns, sections, labels.group if len(sections) > 1 else None, title=title, leading=True)
     yield Paragraph(" ".join(_legend(rows)), aside=True, gap=False)
 
 
-def breakdown_table(rows: Sequence[Row], labels: Labels) -> Table:
-    """Build the table of each step's time by phase, and of its kernels' time by kind."""
+def breakdown_blocks(rows: Sequence[Row], labels: Labels) -> Iterator[Block]:
+    """Yield the table of each step's time by phase, and of its kernels' time by kind."""
     kernels = {row.id: row.prediction.kernel_ms for row in rows if row.prediction}
     kinds = dict.fromkeys(kind for by_kind in kernels.values() for kind in by_kind)
 
@@ -68,7 +69,9 @@ def breakdown_table(rows: Sequence[Row], labels: Labels) -> Table:
         *map(kernel, by_time),
     ]
     shown = [row for row in rows if row.id in kernels]
-    return Table(columns, [shown], title="Predicted ms by phase, and by kind of kernel")
+    yield Table(columns, [shown], title="Predicted ms by phase, and by kind of kernel")
+    if any(row.communication_ms for row in shown):
+        yield Paragraph(_COMMUNICATION, aside=True, gap=False)
 
 
 def time_notes(row: Row, settings: Mapping[str, Any]) -> Iterator[str]:
@@ -113,12 +116,13 @@ def _ms(timing: Timing | None) -> Bounded | None:
 
 def _legend(rows: Sequence[Row]) -> Iterator[str]:
     predictions = [row.prediction for row in rows if row.prediction]
-    yield f"These are predictions. {_LEFT_OUT}"
+    compiles = any(row.variant["compile"] != "off" for row in rows)
+    yield f"These are predictions. {_LEFT_OUT.format(', compiling' if compiles else '')}"
     if any(row.duration_s for row in rows):
         yield f"Hours {'and cost ' if any(row.cost for row in rows) else ''}are as uncertain as the step."
     if any(row.cost and row.variant["world_size"] not in (None, 1) for row in rows):
         yield "The cost is for the GPUs of all ranks."
     if speed := predictions[0].host_speed:
-        yield f"It is for a host of --host-speed {speed:g}."
+        yield f"The times assume --host-speed {speed:g}."
     elif any(prediction.bound_by == "launches" for prediction in predictions):
         yield _ANY_HOST

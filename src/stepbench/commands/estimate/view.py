@@ -9,7 +9,7 @@ from stepbench.base.script_command import is_script
 from stepbench.commands.estimate.conclusion import conclusion
 from stepbench.commands.estimate.remedies import CHANGES_THE_NUMERICS
 from stepbench.commands.estimate.script_notes import script_notes
-from stepbench.commands.estimate.time_tables import breakdown_table, time_blocks, time_notes
+from stepbench.commands.estimate.time_tables import breakdown_blocks, time_blocks, time_notes
 from stepbench.report.columns import PEAK, number_column
 from stepbench.report.document import Block, Column, Document, Notes, Paragraph, Table
 from stepbench.report.figures.bar_figures import peak_figure, phase_figure, sections_of
@@ -63,7 +63,7 @@ def estimate_document(results: Results) -> Document:
     row_notes = functools.partial(_row_notes, settings=results.settings, has_many_gpus=len(gpus) > 1)
     blocks += [
         *time_blocks(estimated, labels, results.settings),
-        breakdown_table(estimated, labels),
+        *breakdown_blocks(estimated, labels),
         at_peak_table(number, estimated, lambda row: row.memory.at_peak),
         Notes(notes(estimated, labels, _modules), title="Top modules by memory at the peak"),
         Notes(notes(rows, labels, row_notes), topic="Notes", leading=True),

@@ -78,7 +78,7 @@ def _phase_bar(row: Row, name: str, labels: Labels, word: str) -> Bar:
     phases = {phase: timing for phase in STEP_PHASES if (timing := getattr(row, f"{phase}_ms"))}
     is_predicted = row.source == "estimated"
     parts = stacked([(ms.median, described(phase, ms, is_predicted), phase) for phase, ms in phases.items()])
-    intervals = (interval_of(phases[part.paint], part.paint, part.low, is_predicted) for part in parts)
+    intervals = (interval_of(phases[part.paint], part.paint, part.low) for part in parts)
     return Bar(
         name,
         f"about {format_number(step.median)} ms" if is_predicted else with_margin(step, "ms"),
@@ -88,7 +88,7 @@ def _phase_bar(row: Row, name: str, labels: Labels, word: str) -> Bar:
         row.failed_check,
         step.median,
         interval_of(step, is_predicted=is_predicted),
-        [interval for interval in intervals if interval and len(parts) > 1],
+        [interval for interval in intervals if interval and len(parts) > 1 and not is_predicted],
     )
 
 

@@ -36,7 +36,9 @@ def _plot(rows: Sequence[Row], labels: Labels, keys: dict[str, Key]) -> Plot:
         values = f"{format_number(hours.median)} hours, cost {format_number(cost.median)}"
         text = f"{number} {labels.whole(row)}: predicted {values}"
         points.append(Point(hours.median, cost.median, text, paint, str(number)))
-        lines.append(Line([(hours.low, cost.low), (hours.high, cost.high)], paint))
+        # With one logarithmic axis, a straight line between the ends would miss the point.
+        corners = [(hours.low, cost.low), (hours.median, cost.median), (hours.high, cost.high)]
+        lines.append(Line(corners, paint))
     x, y = (_scale([corner[axis] for line in lines for corner in line.corners]) for axis in (0, 1))
     key = [(str(labels.number(row.id)), labels.whole(row)) for row in rows if len(rows) <= _MAX_KEYED]
     title = labels.group(rows[0], without="batch")
