@@ -3,8 +3,8 @@
 python benchmarks/record_steps.py STEPS.jsonl OUT.jsonl [--lanes N] [--seconds S]
 
 Each line of OUT has the step's time and memory, the host's speed as `--host-speed measure` gives it, and
-for an eager step the time of its kernels. Steps whose `reserved_gb` fit on the GPU together are built and warmed up
-at once, and all others are paused while one is timed.
+for an eager step the time of its kernels. Steps whose `reserved_gb` fit on the GPU together are built and
+warmed up at once, and all others are paused while one is timed.
 """
 
 import argparse

@@ -10,7 +10,7 @@ from stepbench.simulator.time.roofline import precision_of
 
 # The names that operators give their two matrices. Where `self` is not one of them, it is added.
 _MATRICES = ("mat1", "mat2"), ("batch1", "batch2"), ("self", "mat2"), ("input", "weight")
-# Hopper's TF32 instructions need K innermost. This is the measured cost of each operand that has it otherwise.
+# Hopper's TF32 instructions need K innermost. This is the measured cost of each other operand.
 _TF32_TRANSPOSED = 1.33
 _GROUP_TILE = 128  # rows, in the grouped kernel
 
