@@ -18,7 +18,7 @@ import stepbench
 from stepbench.fast.compiler import match_linear
 from stepbench.fast.config import StepConfig
 from stepbench.fast.forward_backward import ForwardBackward
-from stepbench.fast.kernels import to_fp8
+from stepbench.fast.kernels import dequantize, to_fp8
 from stepbench.fast.ops import fp8
 from stepbench.fast.techniques import Techniques
 from stepbench.meters.profiled_flops import counted_operators
@@ -277,6 +277,21 @@ def test_4_bit_layers_keep_every_technique_on_ragged_batches(fp8_gpu, checkpoint
     assert {"graph", "unpad", "compile", "merge", "direct"} <= pair.used, pair.ours.explain()
     assert "head" in pair.used or fp8_gpu.type == "cpu"
     assert ("overlap" in pair.used) != checkpointing
+    assert ("dequantize" in pair.used) == (fp8_gpu.type == "cuda"), pair.ours.explain()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize(("shape", "block_size"), [((24, 200), 64), ((3, 2048), 256)])
+def test_nf4_is_unpacked_to_the_bits_that_bitsandbytes_gives(gpu, dtype, shape, block_size):
+    if dtype == torch.bfloat16 and gpu.type == "cpu":
+        pytest.skip("Triton's interpreter rounds to bf16 wrongly")
+    functional, weight = bitsandbytes.functional, torch.randn(shape, dtype=dtype, device=gpu)
+    packed, state = functional.quantize_4bit(weight, blocksize=block_size, quant_type="nf4")
+    out = torch.full_like(weight, torch.nan)
+    assert dequantize.supports(packed, state.absmax, out)
+    assert not dequantize.supports(packed[1:], state.absmax, out)
+    dequantize.launch(packed, state.absmax, state.code, block_size, out)
+    assert torch.equal(out, functional.dequantize_4bit(packed, state))
 
 
 def test_graphs_do_not_keep_the_embeddings_of_lora_with_checkpointing(gpu):

@@ -1,4 +1,4 @@
-"""The internals of bitsandbytes through which the simulated GPU runs its CUDA backend."""
+"""The internals of bitsandbytes through which its CUDA backend is simulated, or given a kernel of ours."""
 
 import functools
 import importlib
@@ -13,6 +13,8 @@ import torch
 from stepbench.base.patches import Patch
 
 _Function = Callable[..., Any]
+_BACKEND, _DEQUANTIZE = "bitsandbytes.backends.cuda.ops", "_dequantize_4bit_impl"
+_simulated_backends: list[Any] = []
 
 
 class _NoLaunches:
@@ -45,7 +47,7 @@ def load_cuda_kernels() -> dict[str, _Function]:
     def register(name: str, device: str) -> Callable[[_Function], _Function]:
         return functools.partial(kernels.setdefault, name)
 
-    spec = importlib.util.find_spec("bitsandbytes.backends.cuda.ops")
+    spec = importlib.util.find_spec(_BACKEND)
     assert spec and spec.loader
     backend: Any = importlib.util.module_from_spec(spec)
     with (
@@ -55,7 +57,21 @@ def load_cuda_kernels() -> dict[str, _Function]:
     ):
         spec.loader.exec_module(backend)
     backend._cuda_device_of = torch.cuda.device  # on a host with several GPUs, it would call the driver
+    _simulated_backends[:] = [backend]
     return kernels
+
+
+def dequantize_patches(replacement: _Function) -> list[Patch]:
+    """Return patches for the function that unpacks each 4-bit weight, if this release has it.
+
+    `replacement` gets the original, and then the codes, their scales, the block size, the kind of codes, a
+    dtype, and `out`.
+    """
+    return [
+        (backend, _DEQUANTIZE, functools.partial(replacement, original))
+        for backend in (sys.modules.get(_BACKEND), *_simulated_backends)
+        if (original := getattr(backend, _DEQUANTIZE, None))
+    ]
 
 
 def paging_patches(allocate: Callable[[tuple[int, ...], torch.dtype], torch.Tensor]) -> Iterator[Patch]:

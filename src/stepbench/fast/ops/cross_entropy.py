@@ -29,7 +29,7 @@ from stepbench.fast.ops.gradients import Gradients, WgradInputs
 from stepbench.fast.ops.wgrad import multiply_in_fp32
 
 _ALIGNMENT = 64  # cuBLAS's quick kernels need 8, and gain a little more up to here
-_CHUNK_BYTES = 2**29  # of logits
+_CHUNK_BYTES, _TRAINED_CHUNK_BYTES = 2**28, 2**30  # of logits
 _ROW_MULTIPLE = 128  # of a chunk, as of cuBLAS's tiles
 _LARGEST_GRADIENT = 2.0**15  # of a logit, before it is scaled. fp16 holds it, and loses the least below it
 
@@ -78,7 +78,7 @@ def _chunk_rows(rows: int, weight: Tensor, dtype: torch.dtype, trained: bool) ->
     Each chunk reads and writes a trained weight's whole gradient in fp32. So those chunks are larger, and
     never smaller than that gradient, below which they would save no memory.
     """
-    limit = max(2 * _CHUNK_BYTES, 4 * weight.numel()) if trained else _CHUNK_BYTES
+    limit = max(_TRAINED_CHUNK_BYTES, 4 * weight.numel()) if trained else _CHUNK_BYTES
     chunks = math.ceil(rows * len(weight) * dtype.itemsize / limit)
     return round_up(math.ceil(rows / chunks), _ROW_MULTIPLE)
 
