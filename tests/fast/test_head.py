@@ -232,11 +232,13 @@ def test_only_an_unreduced_loss_on_a_trained_layer_recomputes_chunks(gpu, chunke
 
 
 def test_the_dense_benchmarks_keep_their_logits_whole():
-    def chunk(rows, classes, width, trained=True):
-        return fused._chunk_rows(rows, torch.empty(classes, width, device="meta"), torch.bfloat16, trained)
+    def chunk(rows, classes, width, trained=True, saves_memory=False):
+        weight = torch.empty(classes, width, device="meta")
+        return fused._chunk_rows(rows, weight, torch.bfloat16, trained, saves_memory)
 
     assert chunk(8192, 50257, 768) == 8192 and chunk(2000, 32000, 4096) >= 2000
     assert chunk(8192, 128256, 2048) == 4096 and chunk(8192, 128256, 2048, trained=False) == 2048
+    assert chunk(2048, 128256, 4096, False, saves_memory=True) == 512 == chunk(2048, 262144, 640, False, True)
 
 
 @pytest.mark.parametrize("without", [[], ["graph"]])

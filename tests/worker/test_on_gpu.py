@@ -33,6 +33,12 @@ def test_a_row_has_every_gpu_figure(on_gpu):
     assert row.observed["cuda_graphs"] is False
 
 
+def test_a_parameter_that_ignores_the_default_device_is_moved_to_the_gpu(on_gpu):
+    """Wav2Vec2 makes one with `torch.Tensor(n)`."""
+    (row,) = on_gpu("hf:Wav2Vec2ForCTC", batch=2, set={"num_hidden_layers": 1, "layerdrop": 0}).rows
+    assert row.status == "ok", row.reason
+
+
 def test_each_sdpa_kernel_is_the_one_that_ran(on_gpu):
     kernels = ["flash", "efficient", "cudnn", "math"]
     results = on_gpu("mini-gpt2", attention=["eager", *(f"sdpa:{kernel}" for kernel in kernels)])

@@ -11,6 +11,8 @@ from stepbench.runtime import cuda
 from stepbench.runtime.replicas import Replicas
 from stepbench.runtime.sharding import Sharding
 
+_CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # of transformers, diffusers and timm
+
 
 @dataclass
 class StepConfig:
@@ -32,6 +34,10 @@ class StepConfig:
     def __post_init__(self) -> None:
         self.scaler = self.scaler if self.scaler and self.scaler.is_enabled() else None
         self.gpu = cuda.open_gpu(self.device)  # None unless the device is an NVIDIA GPU
+
+    def is_checkpointed(self) -> bool:
+        """Whether the model's own checkpointing is on, which says that memory matters more than time."""
+        return any(vars(part).get(flag) for part in self.model.modules() for flag in _CHECKPOINTING_FLAGS)
 
     def trainable(self) -> list[torch.Tensor]:
         """The parameters of the model and of the optimizer that require a gradient now."""

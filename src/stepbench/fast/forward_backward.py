@@ -136,9 +136,8 @@ class ForwardBackward:
         active = [TECHNIQUES[name] for name in techniques if techniques.can_act(name)]
         packing = self.packing if "unpad" in techniques else None
         capacity = functools.partial(self._capacity.rows, host_syncs, gradients, packing)
-        current = Pass(
-            techniques, self._outside, gradients, regions, outside, self.shapes_vary, packing, capacity
-        )
+        facts = self.shapes_vary, packing, capacity, self.config.is_checkpointed()
+        current = Pass(techniques, self._outside, gradients, regions, outside, *facts)
 
         def finish(loss: Tensor, extras: Any, mark: Mark) -> Outcome:
             with torch.enable_grad(), torch.autocast(self.device.type, enabled=False):

@@ -29,7 +29,8 @@ from stepbench.fast.ops.gradients import Gradients, WgradInputs
 from stepbench.fast.ops.wgrad import multiply_in_fp32
 
 _ALIGNMENT = 64  # cuBLAS's quick kernels need 8, and gain a little more up to here
-_CHUNK_BYTES, _TRAINED_CHUNK_BYTES = 2**28, 2**30  # of logits
+_CHUNK_BYTES = 2**29  # of logits
+_FEW_ROWS = 512  # of a chunk that saves memory. With fewer, its matmuls wait for the weight
 _ROW_MULTIPLE = 128  # of a chunk, as of cuBLAS's tiles
 _LARGEST_GRADIENT = 2.0**15  # of a logit, before it is scaled. fp16 holds it, and loses the least below it
 
@@ -45,6 +46,7 @@ def linear_cross_entropy(
     gradients: Gradients | None,
     capacity: RowsFor,
     summed: bool,
+    saves_memory: bool = False,
 ) -> Tensor:
     """The loss of each row, or their sum, in fp32. `gradients`, if given, may compute the layer's own."""
     weight, bias, rows = layer.weight, layer.bias, len(targets)
@@ -61,7 +63,7 @@ def linear_cross_entropy(
         hidden, targets = hidden.index_select(0, picked), targets.index_select(0, picked)
 
     inputs = (hidden.to(options.dtype), weight, bias, targets.contiguous(), options)
-    chunk = _chunk_rows(kept, weight, options.dtype, trained=needed[1])
+    chunk = _chunk_rows(kept, weight, options.dtype, trained=needed[1], saves_memory=saves_memory)
     with torch.autocast(hidden.device.type, enabled=False):
         if chunk < kept:
             losses: Tensor = _ChunkedLinearCrossEntropy.apply(*inputs, chunk, needed, summed)
@@ -72,14 +74,17 @@ def linear_cross_entropy(
         return losses.new_zeros(rows).index_copy(0, picked, losses) if kept < rows else losses
 
 
-def _chunk_rows(rows: int, weight: Tensor, dtype: torch.dtype, trained: bool) -> int:
+def _chunk_rows(rows: int, weight: Tensor, dtype: torch.dtype, trained: bool, saves_memory: bool = False) -> int:
     """The size of the fewest chunks that are small enough.
 
     Each chunk reads and writes a trained weight's whole gradient in fp32. So those chunks are larger, and
     never smaller than that gradient, below which they would save no memory.
     """
-    limit = max(_TRAINED_CHUNK_BYTES, 4 * weight.numel()) if trained else _CHUNK_BYTES
-    chunks = math.ceil(rows * len(weight) * dtype.itemsize / limit)
+    row_bytes = len(weight) * dtype.itemsize
+    limit = max(2 * _CHUNK_BYTES, 4 * weight.numel()) if trained else _CHUNK_BYTES
+    if saves_memory and not trained:
+        limit = min(limit, max(_CHUNK_BYTES // 4, _FEW_ROWS * row_bytes))
+    chunks = math.ceil(rows * row_bytes / limit)
     return round_up(math.ceil(rows / chunks), _ROW_MULTIPLE)
 
 

@@ -45,8 +45,9 @@ def find_head(modules: Sequence[nn.Module]) -> nn.Linear | None:
 class Head:
     """Makes the last linear layer return lazy logits during one pass, and notes what became of them."""
 
-    def __init__(self, layer: nn.Linear, gradients: Gradients | None, capacity: RowsFor) -> None:
+    def __init__(self, layer: nn.Linear, gradients: Gradients | None, capacity: RowsFor, saves_memory: bool) -> None:
         self.layer, self.gradients, self.capacity = layer, gradients, capacity
+        self.saves_memory = saves_memory
         self.fused = self.came_first = False
         self._families: list[weakref.ref[_Family]] = []
         self.needed_by: str | None = None  # what first asked for real logits
@@ -235,7 +236,7 @@ class LazyLogits(Tensor):
         head = self.family.head
         options = dataclasses.replace(self.options, ignore_index=ignore_index, smoothing=label_smoothing)
         arguments = (self.hidden, head.layer, target, options, head.gradients, head.capacity)
-        loss = linear_cross_entropy(*arguments, summed=reduction != "none")
+        loss = linear_cross_entropy(*arguments, summed=reduction != "none", saves_memory=head.saves_memory)
         head.fused = True
         if self.like.dtype == torch.float16 and loss.is_cuda and loss.requires_grad:
             # On CUDA the log-probabilities stay in fp16, even under autocast. A GradScaler must see their

@@ -19,7 +19,7 @@ def _apply(current: Pass) -> AbstractContextManager[None]:
     if (layer := find_head(current.eager_modules)) is None:
         return nullcontext()
     gradients = current.gradients if "direct" in current.enabled else None
-    head = current.state["head"] = Head(layer, gradients, current.capacity)
+    head = current.state["head"] = Head(layer, gradients, current.capacity, current.is_checkpointed)
     current.before_backward.append(head.compute_kept)
     return head.deferring(lambda: not current.regions or current.regions.reached)
 

@@ -7,18 +7,10 @@ autograd, and the Adam updates that follow them, can use the SMs that the backwa
 holds its block's activations until it has run, so a model that is checkpointed to save memory goes without.
 """
 
-from stepbench.fast.config import StepConfig
 from stepbench.fast.techniques.direct import NO_LAYER
 from stepbench.fast.techniques.technique import Requires, Technique
 
-_CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # of transformers, diffusers and timm
-
-
-def _unsuited_reason(config: StepConfig) -> str | None:
-    if any(vars(part).get(flag) for part in config.model.modules() for flag in _CHECKPOINTING_FLAGS):
-        return "the model is checkpointed, and it would hold two more blocks' activations"
-    return None
-
+_CHECKPOINTED = "the model is checkpointed, and it would hold two more blocks' activations"
 
 TECHNIQUE = Technique(
     name="overlap",
@@ -26,6 +18,6 @@ TECHNIQUE = Technique(
     fallback_order=50,
     requires=Requires.GPU,
     needs=("graph", "direct"),
-    unsuited_reason=_unsuited_reason,
+    unsuited_reason=lambda config: _CHECKPOINTED if config.is_checkpointed() else None,
     unused_reason=lambda current: None if current.gradients.wgrads else NO_LAYER,
 )

@@ -40,6 +40,7 @@ class Pass:
     shapes_vary: bool  # the batches so far have differed in shape
     packing: Packing | None  # None unless `unpad` has rewritten the tape
     capacity: RowsFor  # how many rows of logits `head` computes
+    is_checkpointed: bool = False
     before_backward: list[Callable[[], None]] = field(default_factory=list)  # `apply` may add callbacks
     state: dict[str, Any] = field(default_factory=dict)  # what `apply` keeps for `unused_reason`, by name
 

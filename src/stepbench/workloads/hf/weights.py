@@ -71,7 +71,7 @@ def construct(
         with SampleInFp32() if dtype != torch.float32 else contextlib.nullcontext():
             if in_4_bits is None:
                 with device:
-                    return from_config(task, config, options)
+                    return from_config(task, config, options).to(device)  # `torch.Tensor(n)` ignores `with`
             with DeferredWeights(device) as deferred:
                 with device:
                     model = from_config(task, config, options)
@@ -79,7 +79,7 @@ def construct(
                     nf4.skip_head(in_4_bits, model)
                 nf4.convert(model, in_4_bits, device)
                 deferred.restore(model)
-                return model
+                return model.to(device)
 
     try:
         model = with_attention(wanted)
