@@ -93,6 +93,10 @@ def _is_dense(operand: Operand) -> bool:
     )
 
 
+def _is_contiguous(operand: Operand) -> bool:
+    return _layout(operand.shape, operand.stride) == _layout(operand.shape, operand.contiguous().stride)
+
+
 def _elementwise(name: str, reads: Sequence[Operand], result: Operand) -> Launch:
     """Choose TensorIterator's kernel. It vectorizes only if all operands have one dense layout and dtype."""
     layout = _layout(result.shape, result.stride)
@@ -154,10 +158,8 @@ def _copy_into_zeros(op: OpRecord) -> Iterator[Launch]:
 
 
 def _concatenation(op: OpRecord) -> Iterator[Launch]:
-    is_contiguous = all(
-        _layout(part.shape, part.stride) == _layout(part.shape, part.contiguous().stride) for part in op.reads
-    )
-    yield Launch("cat" if is_contiguous else "strided-cat", op.writes[0].numel, op.nbytes)
+    kernel = "cat" if all(map(_is_contiguous, op.reads)) else "strided-cat"
+    yield Launch(kernel, op.writes[0].numel, op.nbytes)
 
 
 def _gather(op: OpRecord) -> Iterator[Launch]:
@@ -216,13 +218,22 @@ def _rows(op: OpRecord) -> tuple[int, int]:
     return op.reads[0].numel // max(columns, 1), columns
 
 
+def _made_contiguous(*operands: Operand) -> Iterator[Launch]:
+    """Yield the copies that an operator starts with, if its kernels take no strides."""
+    for operand in operands:
+        if not _is_contiguous(operand):
+            yield _elementwise("copy_", [operand], operand.contiguous())
+
+
 def _layer_norm(op: OpRecord) -> Iterator[Launch]:
+    yield from _made_contiguous(op.reads[0])
     yield Launch("layer-norm", op.reads[0].numel, op.nbytes, blocks=_rows(op)[0])
 
 
 def _layer_norm_backward(op: OpRecord) -> Iterator[Launch]:
     """Yield the input's gradient, and the parameters', for which a block sums all rows of 32 columns."""
     gradient, (rows, columns) = op.reads[0], _rows(op)
+    yield from _made_contiguous(*op.reads[:2])
     yield Launch("layer-norm-backward", gradient.numel, 3 * gradient.nbytes, blocks=rows)
     if not any(op.arguments["output_mask"][1:]):
         return
