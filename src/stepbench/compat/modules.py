@@ -13,6 +13,7 @@ HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_back
 
 CALL_METHOD = "_call_impl"  # the method of `nn.Module` that runs the hooks and `forward`
 COMPILED_CALL = "_compiled_call_impl"  # `Module.compile()` sets it, and it then runs in place of that method
+METHOD_COMPILER = "dynamo_ctx"  # of a torch.compile wrapper: it compiles a function with the same options
 PLAIN_CALL = nn.Module._wrapped_call_impl  # torch's `__call__`, which only chooses between those two
 CHECKPOINT_FUNCTION = "_gradient_checkpointing_func"  # a transformers block checkpoints itself through this
 # The functions of `torch.utils.checkpoint` with which a non-reentrant checkpoint starts.

@@ -12,3 +12,5 @@ class SimulationOrders(BaseModel):
     target: Target
     scan_s: float
     row: Row
+    eager_because: str | None = None  # why the script's own torch.compile is to be taken for eager code
+    boosts: bool = False  # whether it runs under `boost`

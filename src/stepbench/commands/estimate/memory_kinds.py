@@ -70,12 +70,6 @@ class MemoryKinds:
                 block.kind, block.module = kind, block.module if module is None else module
 
 
-def activation_bytes(events: list[Event]) -> int:
-    """Return the bytes of the activations that a step's first forward pass allocates and keeps."""
-    changes = (event for event in events[: events.index("forward")] if isinstance(event, Change))
-    return sum(block.size * (1 if is_new else -1) for block, is_new in changes if block.kind == "activations")
-
-
 def _taken_in_this_phase(events: list[Event]) -> Iterator[Block]:
     """Yield the blocks that were allocated since the last phase ended, latest first."""
     for event in reversed(events):

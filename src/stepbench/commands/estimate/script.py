@@ -5,6 +5,7 @@ from typing import Any
 
 from stepbench.base.gpus import Target
 from stepbench.base.redaction import without_secrets
+from stepbench.commands.estimate.boosted_row import under_boost
 from stepbench.results.row import Row
 from stepbench.spec.job import Outcome, RowJob, abrupt_end
 from stepbench.spec.settings import Settings
@@ -29,14 +30,38 @@ class _TimedOut(Exception):
 
 
 def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, target: Target) -> Row:
-    """Return the script's row. If it could not be estimated, the row's status says why."""
-    eager = entry.variant | {"compile": "off"}  # boost's own memory cannot be simulated
-    job = RowJob(task="", settings=settings, id=entry.id, model=entry.model, variant=eager, inspect=False)
+    """Return the script's row. If it could not be estimated, the row's status says why.
+
+    The script runs as written, and then once more if it is to be boosted, or if its compiled code turns out
+    not to be predictable.
+    """
+    as_written = entry.variant | {"compile": "off"}  # the simulation has its own `boost`
+    job = RowJob(
+        task="", settings=settings, id=entry.id, model=entry.model, variant=as_written, inspect=False
+    )
     blank = entry.blank_row("estimated")
     blank.observed["source_files"] = sources.digests(
         sources.named_files(job.model, job.variant["set"]), job.model.location
     )
-    orders = SimulationOrders(target=target, scan_s=settings.scan_time, row=blank)
+
+    def run(**orders: Any) -> Outcome:
+        return _run(
+            job, SimulationOrders(target=target, scan_s=settings.scan_time, row=blank, **orders), launcher
+        )
+
+    outcome = run()
+    if outcome.eager_because:
+        outcome = run(eager_because=outcome.eager_because)
+    if outcome.row is None:
+        return entry.failed(outcome).blank_row("estimated")
+    if entry.variant["compile"] == "off":
+        return outcome.row
+    return under_boost(outcome.row, run(boosts=True), target)
+
+
+def _run(job: RowJob, orders: SimulationOrders, launcher: Launcher) -> Outcome:
+    """Run the script once, and return its outcome without the job's secrets."""
+    settings = job.settings
     received: dict[str, Any] = {}
     ends = time.monotonic() + settings.timeout
 
@@ -59,9 +84,9 @@ def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, targ
         add_log(outcome, folder)
     hidden: list[Any] = without_secrets([job, outcome])  # an error may quote the job's secrets
     if outcome.row is None:
-        return entry.failed(hidden[1]).blank_row("estimated")
+        return hidden[1]  # type: ignore[no-any-return]
     outcome.row.observed = hidden[1].row.observed
-    return outcome.row
+    return outcome
 
 
 def _timed_out(received: dict[str, Any], timeout: float) -> Outcome:

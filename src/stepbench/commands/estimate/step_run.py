@@ -18,14 +18,15 @@ from torch import nn
 from stepbench.axes import parallel, precision
 from stepbench.base.gpus import CONTEXT_BYTES, Target, datasheet
 from stepbench.base.numbers import size
-from stepbench.commands.estimate.memory_kinds import MemoryKinds, activation_bytes
+from stepbench.commands.estimate.memory_kinds import MemoryKinds
 from stepbench.introspection.trees import tensors_in
 from stepbench.meters.module_tracker import OUTSIDE, ModuleTracker
 from stepbench.results.row import RANK_KINDS, Row
+from stepbench.results.verdict import cannot_fit, with_uncertainty
 from stepbench.simulator.compiled.accuracy import allowances
 from stepbench.simulator.context import SimulatedGpu
-from stepbench.simulator.memory.alloc_trace import Change, Event, peak_increase
-from stepbench.simulator.memory.replay import Recording, cannot_fit, estimate_memory, with_uncertainty
+from stepbench.simulator.memory.alloc_trace import Change, Event, activation_bytes, peak_increase
+from stepbench.simulator.memory.replay import Recording, estimate_memory
 from stepbench.simulator.time import roofline
 from stepbench.simulator.time.records import Phase
 from stepbench.worker.measure.arithmetic import note_other_dtypes

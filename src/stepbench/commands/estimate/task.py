@@ -11,12 +11,12 @@ from stepbench.commands.estimate.job import EstimateJob
 from stepbench.commands.estimate.step_run import StepRun
 from stepbench.compat.modules import is_batch_norm
 from stepbench.results.row import Check, Row, Variant
+from stepbench.results.verdict import withhold_verdict
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu, simulate_gpu
 from stepbench.simulator.device.device_mode import GPU
 from stepbench.simulator.device.simulator import Simulator
 from stepbench.simulator.layerdrop import keep_every_layer
-from stepbench.simulator.memory.replay import withhold_verdict
 from stepbench.simulator.time.prediction import predict_time
 from stepbench.spec.job import Outcome
 from stepbench.spec.model_spec import ModelSpec

@@ -21,10 +21,12 @@ from stepbench.base.gpus import CONTEXT_BYTES, Target
 from stepbench.base.numbers import size
 from stepbench.introspection import quantized
 from stepbench.results.row import Check, Row
+from stepbench.results.verdict import with_uncertainty, withhold_verdict
 from stepbench.runtime.optimizers import state_warnings
 from stepbench.script.simulation.feed import Feed, Progress
 from stepbench.script.simulation.phases import EVALUATION, Phases
 from stepbench.script.simulation.sizes import Size, size_of
+from stepbench.simulator.compiled.accuracy import allowances
 from stepbench.simulator.context import SimulatedGpu
 from stepbench.simulator.device.device_mode import GPU
 from stepbench.simulator.device.guessing import GuessingSimulator
@@ -87,6 +89,9 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
     _describe(row, seen, feeds)
     row.warnings += _caveats(seen, feeds)
     _allow_for_shapes(row, feeds, target)
+    compiler = seen.gpu.compiler
+    if compiler.was_called and compiler.may_compile:
+        row.fits = with_uncertainty(row.fits, row.memory, target, *allowances(row.memory))
     doubts = [*_doubts_about_data(seen, feeds), *_doubts_about_steps(seen), *unseen]
     doubts += _doubts_about_growth(seen, feeds, (target.memory_bytes or 0) - (row.memory.process_bytes or 0))
     if error:
@@ -95,11 +100,15 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
         row.observed["doubts"] = doubts
         if row.fits not in ("no", None):
             row.observed["stand_in_fits"], row.fits = row.fits, None
-    if row.variant["compile"] != "off":
-        replay.withhold_verdict(row, {"compile": "off"}, "boost is not modeled in a script", target)
-    elif seen.gpu.compiler.was_called:
-        replay.withhold_verdict(row, {"compile": "off"}, "torch.compile is not modeled in a script", target)
+    if orders.eager_because:
+        withhold_verdict(row, {"compile": "off"}, orders.eager_because, target)
     return row
+
+
+def shapes_vary(seen: Seen) -> bool:
+    """Whether the training batches are known to differ in shape."""
+    scans = (feed.scan for feed in seen.feeds.values() if feed.trains)
+    return any(scan.varies for scan in scans) or any(len(sizes) > 1 for sizes in seen.inputs.values())
 
 
 def used_feeds(seen: Seen) -> list[Feed]:
@@ -122,7 +131,7 @@ def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
     phases.enter("")
     events = list(seen.simulator.alloc_trace.events)
     events[seen.typical_span] = _without_training(events[seen.typical_span])
-    for early in phases.early_evaluations:
+    for early in phases.early_evaluations():
         events += [*_repeated(early, seen.simulator.alloc_trace.live), EVALUATION]
     if not unsimulated_bytes:
         return events
@@ -198,7 +207,7 @@ def _allow_for_shapes(row: Row, feeds: list[Feed], target: Target) -> None:
     # The allocator releases its cache before it fails, so the allowance goes on top of the tensors.
     tensors = row.memory.model_copy(update={"process_bytes": (row.memory.peak_bytes or 0) + CONTEXT_BYTES})
     more = round(_FRAGMENTATION * varying) if any(feed.scan.varies for feed in feeds) else 0
-    row.fits = replay.with_uncertainty(row.fits, tensors, target, less, more)
+    row.fits = with_uncertainty(row.fits, tensors, target, less, more)
 
 
 def _doubts_about_data(seen: Seen, feeds: list[Feed]) -> Iterator[str]:

@@ -1,6 +1,7 @@
 """Mark the phases in a script's allocation trace, and label its blocks by kind and module."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +11,10 @@ from stepbench.introspection.quantized import with_scales
 from stepbench.introspection.shards import plain_tensors
 from stepbench.introspection.trees import tensors_in
 from stepbench.meters.module_tracker import OUTSIDE, ModuleTracker
+from stepbench.simulator.compiled.compiler import Compiler
 from stepbench.simulator.device.simulator import Simulator
-from stepbench.simulator.memory.alloc_trace import Block, Change, Event
+from stepbench.simulator.memory.alloc_trace import Block, Change, Event, activation_bytes
+from stepbench.simulator.time.records import Phase
 
 SETUP, EVALUATION = "setup", "evaluation"
 _UNLABELED = "temporaries"
@@ -27,8 +30,9 @@ class Phases:
         self.current, self._start = SETUP, 0
         self.largest: dict[str, int | None] = {}
         self._owners: dict[int, str] = {}  # each parameter's module
-        self.early_evaluations: list[list[Event]] = []  # before the first update, unless one came later
-        self.has_state = False
+        self._first_update: int | None = None  # where it ends in the trace
+        self._compiled = 0  # the number of events that are those of the compiled script
+        self._compiled_activations = 0
 
     def enter(self, phase: str) -> None:
         """End the running phase, unless it is `phase`."""
@@ -44,12 +48,31 @@ class Phases:
         elif self.current == "optimizer":
             for block in new:
                 block.module = "(optimizer)" if block.kind == _UNLABELED else block.module
-        elif self.current == EVALUATION:
-            self.early_evaluations = (
-                [] if self.has_state else [*self.early_evaluations, events[self._start :]]
-            )
         events.append(self.current)
         self.current, self._start = phase, len(events)
+
+    def end_update(self) -> None:
+        self._first_update = self._first_update or len(self._trace.events)
+
+    def early_evaluations(self) -> list[list[Event]]:
+        """Return the events of each evaluation before the first update, unless one came later."""
+        events = self._trace.events
+        ends = [-1, *(at for at, event in enumerate(events) if isinstance(event, str))]
+        spans = [(before + 1, end) for before, end in itertools.pairwise(ends) if events[end] == EVALUATION]
+        has_later = self._first_update is not None and any(end >= self._first_update for _, end in spans)
+        return [] if has_later else [events[start:end] for start, end in spans]
+
+    def compile(self, compiler: Compiler, timed: Sequence[Phase]) -> list[Phase]:
+        """Rewrite the events since the last call as compiled code has them, and return `timed` likewise."""
+        events = self._trace.events
+        new, timed = compiler.rewrite(events[self._compiled :], timed)
+        events[self._compiled :] = new
+        self._start = next((at + 1 for at in reversed(range(len(events))) if isinstance(events[at], str)), 0)
+        self._compiled = len(events)
+        if compiler.was_called and "forward" in new:
+            self._compiled_activations = max(self._compiled_activations, activation_bytes(new))
+            self.largest["activations"] = self._compiled_activations
+        return timed
 
     def add_model(self, model: nn.Module) -> None:
         self.tracker.add(model)

@@ -18,11 +18,12 @@ from typing import Any, NoReturn
 
 import torch
 from torch import nn
+from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
 from stepbench.axes.optimizer import params_of
-from stepbench.base.errors import UnsupportedError
+from stepbench.base.errors import UnsupportedError, summary
 from stepbench.base.patches import patched
 from stepbench.compat import patch_points
 from stepbench.compat.autograd_graph import backward_is_running, leaves
@@ -35,10 +36,12 @@ from stepbench.script.simulation.mean_step import MeanStep
 from stepbench.script.simulation.phases import EVALUATION, Phases
 from stepbench.script.simulation.sizes import size_of
 from stepbench.script.simulation.unreached import UnreachedSites
-from stepbench.script.simulation.updates import Updates
+from stepbench.script.simulation.updates import Segment, Updates
+from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu, needs_real_gpu
 from stepbench.simulator.device.guessing import GuessingSimulator
 from stepbench.simulator.layerdrop import keep_every_layer
+from stepbench.simulator.time.records import Phase
 from stepbench.spec.job import Outcome
 from stepbench.spec.simulation_orders import SimulationOrders
 from stepbench.spec.watch_protocol import Topic
@@ -76,11 +79,12 @@ class Session(answer.Seen):
         self._passes = self._passes_in_update = self._calls_when_cut = 0
         self._by_hand: list[tuple[torch.Tensor, int]] = []  # without an optimizer: parameters and versions
         self._training_seen_at: float | None = None
-        self._updates = Updates(gpu.simulator, contexts.enter_context(gpu.simulator.op_trace.recording()))
+        self._updates = Updates(gpu, contexts.enter_context(gpu.simulator.op_trace.recording()))
         self._mean = MeanStep()
         self._is_on_typical = False  # from the first typical batch, until the largest is back
         self._answer: tuple[Row, list[str]] | None = None  # once `progress.has_peak`, as from `_memory_row`
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
+            (torch, "compile", self._compile),
             (nn.Module, "__call__", self._call),
             (nn.Module, "train", self._train),
             (nn.Module, "state_dict", self._state_dict),
@@ -102,9 +106,18 @@ class Session(answer.Seen):
     def _around(self, function: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return hook(function, *args, **kwargs) if os.getpid() == self._pid else function(*args, **kwargs)
+            if is_dynamo_compiling() or os.getpid() != self._pid:
+                return function(*args, **kwargs)
+            return hook(function, *args, **kwargs)
 
         return call
+
+    def _compile(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not args and kwargs.get("model") is None:  # as a decorator with options
+            return functools.partial(torch.compile, **{k: v for k, v in kwargs.items() if k != "model"})
+        compiled = call(*args, **kwargs)
+        self._updates.record(self._updates.records)
+        return compiled
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         simulator, progress = self.simulator, self.progress
@@ -220,8 +233,9 @@ class Session(answer.Seen):
         self.progress.updates += 1
         self._send("updates", self.progress.updates)
         self.accumulation, self._passes_in_update = max(self.accumulation, self._passes_in_update), 0
-        self.phases.has_state = True
         update = self._updates.end_update()
+        self._apply_compiler(list(update.segments()))
+        self.phases.end_update()
         self._mean.add(update, is_steady=self._updates.records)
         if self._is_on_typical:
             self.typical_updates += 1
@@ -234,6 +248,20 @@ class Session(answer.Seen):
         if self.has_seen_training and (self._answer or not (self.awaits_validation or self._pending())):
             self._stop()
         self._stop_if_out_of_time()
+
+    def _apply_compiler(self, segments: list[Segment]) -> None:
+        """Give the latest allocations and these segments their compiled form, or end the script."""
+        compiler = self.gpu.compiler
+        if not compiler.may_compile:
+            return
+        if compiler.was_called and not self._orders.boosts and answer.shapes_vary(self):
+            compiler.cannot_predict("compiled code depends on the shapes that it has seen, which vary")
+        try:
+            phases = self.phases.compile(compiler, [Phase(part.name, part.ops) for part in segments])
+        except Unpredictable as error:
+            self._end_with(Outcome(eager_because=str(error)))
+        for part, phase in zip(segments, phases, strict=True):
+            part.ops = phase.ops
 
     def _settle(self) -> None:
         """Note an update that had the largest batches. After enough of them, go on to the typical ones."""
@@ -353,6 +381,9 @@ class Session(answer.Seen):
                 self._mean.start(self._training_feeds(), self.simulator)
             assert outcome.row
             timing.add_time(outcome.row, self._orders, self, self._mean, changes)
+        elif error and self.gpu.compiler.may_compile and self.gpu.compiler.was_called:
+            failure = f"its compiled code fails on the simulated GPU ({summary(error, 200)})"
+            outcome = Outcome(eager_because=self.gpu.compiler.doubt or failure)
         elif refusal:
             outcome = Outcome(status="unsupported", reason=str(refusal))
         elif error is None:
@@ -366,6 +397,7 @@ class Session(answer.Seen):
 
     def _memory_row(self, has_ended: bool, error: BaseException | None) -> tuple[Row, list[str]]:
         """Return the row without its time, and the signs that the script's later steps are different."""
+        self._apply_compiler([])
         pending = [f"{text}." for text in self._pending(has_ended)]
         changes = [] if has_ended and not self.progress.ends_epochs else self._doubts_about_later()
         return answer.fill(self._orders, self, pending + changes, error), changes
@@ -377,7 +409,10 @@ class Session(answer.Seen):
         return list(self.later_changes.doubts(self.models))
 
     def _fail(self, reason: str) -> NoReturn:
-        self._send("estimated", Outcome(status="error", reason=reason).model_dump(mode="json"))
+        self._end_with(Outcome(status="error", reason=reason))
+
+    def _end_with(self, outcome: Outcome) -> NoReturn:
+        self._send("estimated", outcome.model_dump(mode="json"))
         self._exit()
 
     def _stop(self) -> NoReturn:

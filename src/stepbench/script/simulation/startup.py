@@ -60,7 +60,9 @@ class Simulation:
         from stepbench.script.simulation.weights import guard_torch
         from stepbench.simulator.context import simulate_gpu
 
-        gpu = self._contexts.enter_context(simulate_gpu(self._orders.target, for_script=True))
+        orders = self._orders
+        compiles = not (orders.eager_because or orders.boosts)  # boost takes the place of a compiled model
+        gpu = self._contexts.enter_context(simulate_gpu(orders.target, for_script=True, compiles=compiles))
         self._session = Session(gpu, self._orders, self._send, self._contexts)
         guard_torch(gpu.simulator)
 

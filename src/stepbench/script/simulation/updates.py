@@ -22,7 +22,7 @@ from stepbench.compat.pytree import tree_map_only
 from stepbench.script.simulation import own_code
 from stepbench.script.simulation.feed import Feed
 from stepbench.script.timeline.work import InputReader, Work, batch_size_of, samples_in
-from stepbench.simulator.device.simulator import Simulator
+from stepbench.simulator.context import SimulatedGpu
 from stepbench.simulator.time.records import OpRecord, Phase
 
 Stack = tuple[own_code.Line, ...]
@@ -77,9 +77,10 @@ class Update:
 class Updates:
     """Gets the session's events, and gives an `Update` at the end of each."""
 
-    def __init__(self, simulator: Simulator, phases: list[Phase]) -> None:
+    def __init__(self, gpu: SimulatedGpu, phases: list[Phase]) -> None:
         """`phases` is the list of a running `op_trace.recording()`."""
-        self._simulator, self._trace, self._phases = simulator, simulator.op_trace, phases
+        self._simulator, self._trace, self._phases = gpu.simulator, gpu.simulator.op_trace, phases
+        self._compiler = gpu.compiler
         self._trace.is_recording = False
         self.records = False
         self.feed: Feed | None = None
@@ -87,8 +88,8 @@ class Updates:
         self._update, self._segments = Update(), [Segment("other")]
 
     def record(self, records: bool) -> None:
-        """Say whether operators are kept from now on."""
-        self.records = self._trace.is_recording = records
+        """Say whether operators are kept from now on. The memory of compiled code needs them all."""
+        self.records, self._trace.is_recording = records, records or self._compiler.may_compile
 
     def begin(self, name: str, may_be_occasional: bool = False) -> None:
         """End the running segment, and begin one of the phase `name`."""
@@ -96,7 +97,8 @@ class Updates:
         self._segments[-1].ops += self._phases.pop().ops
         stack = tuple(own_code.stack()) if may_be_occasional else None
         self._segments.append(Segment(name, stack, self.feed))
-        self._trace.is_recording = self.records and not (stack and self.feed and self.feed.only_evaluates)
+        is_timed = self.records and not (stack and self.feed and self.feed.only_evaluates)
+        self._trace.is_recording = is_timed or self._compiler.may_compile
 
     def note_batch(self, feed: Feed, batch: Any) -> None:
         is_other_loader, self.feed = feed is not self.feed, feed

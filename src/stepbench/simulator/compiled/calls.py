@@ -58,7 +58,7 @@ class Calls:
         self._simulator = simulator
         simulator.op_trace.on_record, simulator.is_compiled = self._note, self.is_compiled
         self.may_compile = False  # whether there is compiled code. Until then, nothing is collected
-        self._doubt: str | None = None  # why the compiled step cannot be predicted
+        self.doubt: str | None = None  # why the compiled step cannot be predicted
         self._entries: list[Entry] = []
         self._forward: Graph | None = None
         self._capture: object | None = None
@@ -101,13 +101,16 @@ class Calls:
 
     def cannot_predict(self, reason: str) -> None:
         """Note why the compiled step cannot be predicted. The first reason is kept."""
-        self._doubt = self._doubt or reason
+        self.doubt = self.doubt or reason
 
     def drain(self, events: int) -> list[Entry]:
         """Remove and return the entries, with positions in the latest `events` events of the trace."""
-        if self._doubt:
-            raise Unpredictable(self._doubt)
         entries, self._entries, self._backward = self._entries, [], None
+        graphs = {entry.graph for entry in entries}
+        if any(graph and graph.forward and graph.forward not in graphs for graph in graphs):
+            self.cannot_predict("an update comes between a compiled forward pass and its backward pass")
+        if self.doubt:
+            raise Unpredictable(self.doubt)
         start = self._simulator.alloc_trace.count - events
         return [entry._replace(position=max(entry.position - start, 0)) for entry in entries]
 

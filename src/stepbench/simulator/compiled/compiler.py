@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence
@@ -13,7 +14,7 @@ from stepbench.axes.compile import asks_for_cuda_graphs
 from stepbench.base.patches import patched
 from stepbench.compat.dispatcher import call_composite
 from stepbench.compat.fake_cuda import is_compile_disabled
-from stepbench.compat.modules import without_global_forward_hooks
+from stepbench.compat.modules import METHOD_COMPILER, without_global_forward_hooks
 from stepbench.simulator.compiled.calls import Calls
 from stepbench.simulator.compiled.rewrite import rewrite
 from stepbench.simulator.device.cuda_stubs import sees_gpu
@@ -38,6 +39,7 @@ class Compiler(Calls):
         self._is_on = is_on
         self.was_called = False  # whether a step has called compiled code
         self._has_used_dynamo = False
+        self.asks_for_cuda_graphs = False  # whether any call of torch.compile has
         self._traced: set[object] = set()  # the code that Dynamo has been through
 
     def rewrite(self, events: Sequence[Event], phases: Sequence[Phase]) -> tuple[list[Event], list[Phase]]:
@@ -100,28 +102,39 @@ class Compiler(Calls):
         compiled = real(model, **options)
         if compiled is model or is_compile_disabled():
             return compiled
-        self.may_compile = self._is_on
-        forward = compiled.forward if isinstance(compiled, torch.nn.Module) else compiled
-        original = model.forward if isinstance(model, torch.nn.Module) else model
+        self.may_compile |= self._is_on
+        self.asks_for_cuda_graphs |= asks_for_cuda_graphs(options.get("mode") or "default")
+        if not isinstance(compiled, torch.nn.Module):
+            return self._marked(compiled, model, options) if inspect.isfunction(compiled) else compiled
+        compiled.forward = self._marked(compiled.forward, model.forward, options)
+        # Lightning takes the wrapper apart, and compiles the model's methods with this.
+        vars(compiled)[METHOD_COMPILER] = lambda method: self._marked(method, method, options)
+        return compiled
+
+    def _marked(self, function: Any, original: Any, options: dict[str, Any]) -> Callable[..., Any]:
+        """Return the function with each call marked as compiled code. Dynamo would trace `original`."""
         kind = getattr(original, "__code__", original)  # a model's blocks share theirs
+        if isinstance(owner := getattr(original, "__self__", None), torch.nn.Module):
+            kind = kind, type(owner)  # `Module.compile` compiles the same method for every class
         unknown = [key for key, known in _PREDICTED.items() if options.get(key, known[0]) not in known]
 
-        @functools.wraps(forward)
+        @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            self.was_called |= self._simulator.stepping
-            if not (self._is_on and self._simulator.stepping):
-                return forward(*args, **kwargs)
-            if kind not in self._traced:
-                self._traced.add(kind)
-                self._require_one_graph(original, args, kwargs)
+            if torch.compiler.is_dynamo_compiling():
+                return original(*args, **kwargs)
+            # A script's first step may begin in compiled code.
+            is_in_step = self._simulator.stepping or self._simulator.guesses
+            self.was_called |= is_in_step
+            if not (self._is_on and is_in_step):
+                return function(*args, **kwargs)
             if unknown:
                 self.cannot_predict(f"torch.compile has {unknown[0]}={options[unknown[0]]!r}")
+            if (key := (kind, torch.is_grad_enabled())) not in self._traced and not self.doubt:
+                self._traced.add(key)
+                self._require_one_graph(original, args, kwargs)
             # AOTAutograd traces the backward pass under the autocast of the call.
             autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
             with self.compiled(asks_for_cuda_graphs(options.get("mode") or "default"), autocast):
-                return forward(*args, **kwargs)
+                return function(*args, **kwargs)
 
-        if isinstance(compiled, torch.nn.Module):
-            compiled.forward = call
-            return compiled
-        return call if isinstance(compiled, type(call)) else compiled
+        return call

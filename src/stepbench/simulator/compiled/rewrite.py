@@ -49,8 +49,8 @@ def rewrite(
             lowering.add(entry, eager.workspaces[index])
     buffers = _Buffers(partition(lowering.finish(), eager.allocated), torch.cpu.current_stream())
     order = list(_in_compiled_order(eager, buffers))
-    operators = _operators(order)
-    phases = [p._replace(ops=[new for op in p.ops for new in operators.get(id(op), ())]) for p in phases]
+    operators = {id(entry.op): list[OpRecord]() for entry in entries} | _operators(order)
+    phases = [p._replace(ops=[new for op in p.ops for new in operators.get(id(op), [op])]) for p in phases]
     return list(_events(order, eager, buffers.made)), phases
 
 

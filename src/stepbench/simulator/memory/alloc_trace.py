@@ -36,6 +36,14 @@ def peak_increase(events: list[Event]) -> int:
     return max(accumulate(sizes, initial=0))
 
 
+def activation_bytes(events: list[Event]) -> int:
+    """Return the bytes of the activations that the first forward pass allocates and keeps."""
+    changes = (event for event in events[: events.index("forward")] if isinstance(event, Change))
+    return sum(
+        block.size for block, is_live in dict(changes).items() if is_live and block.kind == "activations"
+    )
+
+
 class AllocTrace:
     """The events so far, and the blocks that are live."""
 

@@ -11,12 +11,12 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from stepbench.base.gpus import CONTEXT_BYTES, Target
-from stepbench.results.row import KINDS, PHASES, Fits, Memory, ModuleMemory, Row, Variant
+from stepbench.base.gpus import Target
+from stepbench.results.row import KINDS, PHASES, Fits, Memory, ModuleMemory
+from stepbench.results.verdict import SURE_SHARE, least_context
 from stepbench.simulator.memory.alloc_trace import EMPTY_CACHE, Block, Change, Event
 from stepbench.simulator.memory.allocator import Allocator, OutOfMemory
 
-_SURE_SHARE = 0.98
 _MORE_STEPS = 2  # replayed so that the allocator's layout settles
 _MODULES_LISTED = 10
 
@@ -37,52 +37,20 @@ def estimate_memory(recording: Recording, target: Target, overhead: int) -> tupl
     if target.memory_bytes is not None:
         blocks = (event.block for event in recording.steady_step if isinstance(event, Change))
         optional = max((block.size for block in blocks if block.is_optional), default=0)
-        least = (memory.peak_bytes or 0) - optional + _least_context(target)
+        least = (memory.peak_bytes or 0) - optional + least_context(target)
         fits, reserved = _fit(recording, least, reserved, target.memory_bytes, overhead)
     memory.reserved_bytes, memory.process_bytes = reserved, reserved + overhead
     return memory, fits
 
 
-def _least_context(target: Target) -> int:
-    """Return a low estimate of the CUDA context's size."""
-    return CONTEXT_BYTES * (3 if target.capability >= (9, 0) else 1) // 4  # small GPUs need less
-
-
-def cannot_fit(tensor_bytes: int, target: Target) -> bool:
-    """Whether tensors of this size are sure not to fit the target."""
-    return target.memory_bytes is not None and tensor_bytes + _least_context(target) > target.memory_bytes
-
-
-def with_uncertainty(fits: Fits | None, memory: Memory, target: Target, less: int, more: int) -> Fits | None:
-    """Weaken the verdict, so that it holds if the real step needs up to `less` fewer or `more` more bytes."""
-    most = (memory.process_bytes or 0) + more
-    if fits == "yes" and more and most > _SURE_SHARE * (target.memory_bytes or 0):
-        return "marginal"
-    if fits == "no" and not cannot_fit((memory.peak_bytes or 0) - less, target):
-        return "marginal"
-    return fits
-
-
-def withhold_verdict(row: Row, stand_ins: Variant, reason: str, target: Target) -> None:
-    """Mark the row as estimated with `stand_ins` in place of its own options, and make `fits` unknown.
-
-    The real step shares only its parameters and optimizer state with the estimated one. So `fits` is "no" if
-    those alone are too large. `reason` says why the real step was not simulated.
-    """
-    row.observed["estimated_as"], row.observed["untimed"] = stand_ins, reason
-    if row.fits:
-        row.observed["stand_in_fits"] = row.fits
-    row.fits = "no" if cannot_fit(row.memory.bytes_of("parameters", "optimizer_state"), target) else None
-
-
 def _fit(recording: Recording, least: int, reserved: int, capacity: int, overhead: int) -> tuple[Fits, int]:
     """Return the verdict, and the reserved bytes on that GPU, where the allocator may release its cache."""
-    if reserved + overhead <= _SURE_SHARE * capacity:
+    if reserved + overhead <= SURE_SHARE * capacity:
         return "yes", reserved
     if least > capacity:
         return "no", reserved
     with contextlib.suppress(OutOfMemory):
-        return "yes", _reserved(recording, _SURE_SHARE * capacity - overhead)
+        return "yes", _reserved(recording, SURE_SHARE * capacity - overhead)
     with contextlib.suppress(OutOfMemory):
         return "marginal", _reserved(recording, capacity - overhead)
     return "marginal", reserved
