@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from stepbench.base.numbers import size
 from stepbench.results.row import Row
 
 _FIELDS_SHOWN = 2
@@ -24,6 +25,11 @@ def script_notes(row: Row) -> Iterator[str]:
     evaluation = ", and its evaluation" if observed["evaluated"] else ". It was not seen to evaluate"
     updates = f"{observed['simulated_updates']:,} updates{each}"
     yield f"the peak covers the script's setup and {updates}{evaluation}."
+    if boosted := observed.get("boosted_memory"):
+        yield (
+            f"boost runs its first steps as written, and the memory covers those too. The later ones peak at "
+            f"{size(boosted['peak_bytes'])}, and reserve {size(boosted['reserved_bytes'])}."
+        )
     yield from _time_notes(row)
     for doubt in observed.get("doubts", ()):
         yield f"it may need more: {doubt}"

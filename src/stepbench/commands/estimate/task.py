@@ -129,7 +129,7 @@ def _obstacles(variant: Variant) -> Iterator[str]:
         yield f"the kernels of --optimizer-impl {variant['optimizer_impl']} are not modeled"
     if mode == "step" and kernels.uses_liger(variant):
         yield "--compile step cannot capture Liger's kernels"
-    if mode != "off" and variant["lengths"]:
+    if mode not in ("off", "step") and variant["lengths"]:
         yield "compiled code depends on the shapes that it has seen, which vary with --lengths"
     if mode not in ("off", "blocks") and parallel.has_ranks(variant):
         yield f"--compile {mode} is not modeled with --parallel"

@@ -24,6 +24,9 @@ class HostCopies:
     def clear(self) -> None:
         self._copies = {}
 
+    def has(self, tensor: Tensor) -> bool:
+        return tensor in self._copies
+
     def uploading(self) -> TorchFunctionMode:
         """A context in which `tensor.to(device)` keeps a copy of a small tensor, and does not wait."""
         return _Uploads(self._device, self._upload)

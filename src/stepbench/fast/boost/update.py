@@ -50,14 +50,7 @@ class Update:
             kernel = self._kernels[optimizer]
         with torch.no_grad(), on_device(self._device):
             kernel.step(gradients, 1.0, None)
-        for param in gradients:
-            param.grad = None
-
-        def put_back() -> None:
-            for param, gradient in gradients.items():
-                param.grad = gradient
-
-        return put_back
+        return hide(gradients)
 
     def _prepare(self, optimizer: Optimizer, gradients: dict[Tensor, Tensor]) -> str | None:
         """Build and check the kernel for these parameters. Returns why there can be none."""
@@ -98,6 +91,18 @@ class Update:
             if (seen.detach().float() - expected.detach()).norm().nan_to_num(torch.inf) > tolerance:
                 return False
         return True
+
+
+def hide(gradients: dict[Tensor, Tensor]) -> Callable[[], None]:
+    """Clear each parameter's `.grad`. Returns the function that puts them back."""
+    for param in gradients:
+        param.grad = None
+
+    def put_back() -> None:
+        for param, gradient in gradients.items():
+            param.grad = gradient
+
+    return put_back
 
 
 def _sample_of(optimizer: Optimizer, gradients: dict[Tensor, Tensor]) -> Optimizer:

@@ -58,7 +58,7 @@ class Buckets:
 
     def __init__(self, max_positions: int | None) -> None:
         """`max_positions` is the model's, beyond which a batch is never extended."""
-        self._max_positions = max_positions
+        self.max_positions = max_positions
         self._open: set[Sizes] = set()
         self._waiting: list[Sizes] = []  # planned and not yet used, from the largest down
         self._recent = deque[tuple[Sizes, Sizes]](maxlen=_BATCHES_PER_REVIEW)  # batches with their buckets
@@ -163,9 +163,7 @@ class Buckets:
         """The length rounded up, but not beyond the model's positions unless the `needed` length is."""
         length = round_up_geometric(length, per_doubling, _MIN_LENGTH_STEP) if per_doubling else length
         return (
-            min(length, self._max_positions)
-            if self._max_positions and needed <= self._max_positions
-            else length
+            min(length, self.max_positions) if self.max_positions and needed <= self.max_positions else length
         )
 
 

@@ -52,11 +52,11 @@ def _describe(func: Any, arguments: Any, result: Any) -> tuple[Operator, list[Te
     leaves = tree_leaves(arguments)
     tensors = [leaf for leaf in (*leaves, *tree_leaves(result)) if isinstance(leaf, Tensor)]
     numbers = [leaf for leaf in leaves if isinstance(leaf, int | float) and leaf == leaf]
-    extremes = [] if func.is_view or "empty" in ops.name_of(func) else _extremes(result)
+    extremes = [] if func.is_view or "empty" in ops.name_of(func) else extremes_of(result)
     return Operator(func, numbers, [tensor.shape for tensor in tensors], extremes), tensors
 
 
-def _extremes(tree: Any) -> list[float]:
+def extremes_of(tree: Any) -> list[float]:
     """The lowest and highest value of each float tensor in it, or NaN. Its Python floats count too."""
     leaves = tree_leaves(tree)
     floats = [t for t in leaves if isinstance(t, Tensor) and t.is_floating_point() and t.numel()]
@@ -98,7 +98,7 @@ class ExtensionMode(TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         targets = written(func, args, kwargs)
-        was_finite = bool(targets) and all(map(math.isfinite, _extremes((args, kwargs))))
+        was_finite = bool(targets) and all(map(math.isfinite, extremes_of((args, kwargs))))
         result = func(*args, **kwargs)
         (ours, tensors), short = _describe(func, (args, kwargs), result), next(self._short, None)
         if short is None or short.func is not func or [*map(len, short.shapes)] != [*map(len, ours.shapes)]:
@@ -124,7 +124,7 @@ class ExtensionMode(TorchDispatchMode):
                 f"`{name or func.name()}` at {caller()} depends on how much padding the batch has"
             ) from None
         if all(map(math.isfinite, short.extremes)) and not all(map(math.isfinite, ours.extremes)):
-            was_finite = was_finite if targets else all(map(math.isfinite, _extremes((args, kwargs))))
+            was_finite = was_finite if targets else all(map(math.isfinite, extremes_of((args, kwargs))))
             if was_finite or any(map(math.isnan, ours.extremes)):
                 raise UnsupportedError(f"`{name}` at {caller()} would not be finite on added padding")
         for target in targets:

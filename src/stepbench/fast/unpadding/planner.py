@@ -132,9 +132,9 @@ class Planner:
             self._drop_graphs()
         for kept in batch.kept_choices():
             lengths = batch.sequence_lengths() if kept is batch.real and way is not _Way.PADDED else []
-            tokens, longest = max(int(kept.sum()), 1), max(lengths, default=batch.length)
-            sizes = Sizes(batch.rows, batch.length, tokens, len(lengths), longest)
-            sizes = Sizes.padded(batch.rows, batch.length) if way is _Way.PADDED else sizes
+            sizes = (
+                Sizes.padded(batch.rows, batch.length) if way is _Way.PADDED else batch.sizes(kept, lengths)
+            )
             bucket = (self._buckets.choose if has_graphs else self._buckets.without_graphs)(sizes, extend)
             if (analysis := self._analysis(way, findings, deferred, batch, bucket)) is None:
                 return None

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stepbench.fast.recording.tape import Input
+from stepbench.fast.unpadding.buckets import Sizes
 
 MASK, POSITIONS = "attention_mask", "position_ids"
 SHORTEST = 4  # of the samples
@@ -91,6 +92,11 @@ class RaggedBatch:
             return []
         starts = self.starts[self.real]
         return [*np.diff(np.flatnonzero(starts), append=len(starts)).tolist()]
+
+    def sizes(self, kept: Positions, lengths: list[int]) -> Sizes:
+        """The sizes for packing these positions. `lengths` are their sequences', if offsets describe them."""
+        tokens, longest = max(int(kept.sum()), 1), max(lengths, default=self.length)
+        return Sizes(self.rows, self.length, tokens, len(lengths), longest)
 
     def kept_choices(self) -> Iterator[Positions]:
         """Sets of positions to compute, from the smallest to the largest.

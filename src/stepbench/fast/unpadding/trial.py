@@ -270,6 +270,11 @@ def require_same(extended: Observation, short: Observation) -> None:
         pairs += zip(one.compared, other.compared, strict=True)
     results = ((a, short.results.get(key)) for key, a in extended.results.items())
     pairs += [(a, b) for a, b in results if b is not None and a.shape == b.shape]
+    require_same_values(pairs)
+
+
+def require_same_values(pairs: list[tuple[Tensor, Tensor]]) -> None:
+    """Raise unless each pair's first tensor starts with the values of its second, up to rounding."""
     for a, b in {(id(a), id(b)): (a.detach(), b.detach()) for a, b in pairs}.values():
         a = a[tuple(map(slice, b.shape))]
         if a.is_floating_point() or a.is_complex():

@@ -125,7 +125,7 @@ class Session:
         if training.is_boosted and model in training.modes:
             if training.engine and training.engine.is_recording:
                 return layers
-            if _is_plain_call(args, kwargs):
+            if is_plain_call(args, kwargs):
                 return layers
             training.findings.why_no_pass = _UNDER_A_MODE
         training.note_call(layers)
@@ -280,7 +280,7 @@ def _never_compiled(hook: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
-def _is_plain_call(args: Any, kwargs: Any) -> bool:
+def is_plain_call(args: Any, kwargs: Any) -> bool:
     """Whether a call computes on real tensors, with nothing of the script's watching or capturing it."""
     tensors = [tensor for tensor in tensors_in((args, kwargs)) if type(tensor) is Tensor]
     if Modes.now(torch.device("cpu")).dispatch_modes or has_user_mode() or in_functorch_transform():

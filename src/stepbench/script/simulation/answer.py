@@ -83,7 +83,10 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
     row, target = orders.row.model_copy(deep=True), orders.target
     feeds = used_feeds(seen)
     unsimulated = max((feed.unsimulated_bytes for feed in feeds), default=0)
-    recording = replay.Recording([], [], _whole_run(seen, unsimulated))
+    # Before its first capture, `boost` empties the allocator's cache.
+    start = (seen.phases.first_update or 0) if orders.boosts else 0
+    before, after = seen.simulator.alloc_trace.events[:start], _run_from(start, seen, unsimulated)
+    recording = replay.Recording(before, [], after)
     row.memory, row.fits = replay.estimate_memory(recording, target, CONTEXT_BYTES)
     row.memory.by_kind = {**(row.memory.at_peak or {}), **seen.phases.largest}
     _describe(row, seen, feeds)
@@ -120,8 +123,8 @@ def used_feeds(seen: Seen) -> list[Feed]:
     return [feed for feed in feeds if feed.trains or feed.evaluates]
 
 
-def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
-    """Return the allocation trace, with the evaluations that the real run has and this one had not.
+def _run_from(start: int, seen: Seen, unsimulated_bytes: int) -> list[Event]:
+    """Return the allocation trace from `start`, with the evaluations that only the real run has.
 
     One that ran before the first update is repeated at the end, beside the optimizer's state. The results of
     batches that were left out count twice, since concatenating them makes a copy.
@@ -131,19 +134,20 @@ def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
     phases.enter("")
     events = list(seen.simulator.alloc_trace.events)
     events[seen.typical_span] = _without_training(events[seen.typical_span])
+    del events[:start]
     for early in phases.early_evaluations():
         events += [*_repeated(early, seen.simulator.alloc_trace.live), EVALUATION]
     if not unsimulated_bytes:
         return events
     extended: list[Event] = []
-    start = 0
+    begin = 0
     for end, event in enumerate(events):
         if isinstance(event, str):
             kept = Block(2 * unsimulated_bytes, "(results of evaluation)")
-            part = events[start:end]
+            part = events[begin:end]
             extended += [Change(kept, True), *part, Change(kept, False)] if event == EVALUATION else part
             extended.append(event)
-            start = end + 1
+            begin = end + 1
     return extended
 
 

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from stepbench.compat.modules import uncompiled
 from stepbench.introspection.quantized import with_scales
 from stepbench.introspection.shards import plain_tensors
 from stepbench.introspection.trees import tensors_in
@@ -30,7 +31,7 @@ class Phases:
         self.current, self._start = SETUP, 0
         self.largest: dict[str, int | None] = {}
         self._owners: dict[int, str] = {}  # each parameter's module
-        self._first_update: int | None = None  # where it ends in the trace
+        self.first_update: int | None = None  # where it ends in the trace
         self._compiled = 0  # the number of events that are those of the compiled script
         self._compiled_activations = 0
 
@@ -52,14 +53,14 @@ class Phases:
         self.current, self._start = phase, len(events)
 
     def end_update(self) -> None:
-        self._first_update = self._first_update or len(self._trace.events)
+        self.first_update = self.first_update or len(self._trace.events)
 
     def early_evaluations(self) -> list[list[Event]]:
         """Return the events of each evaluation before the first update, unless one came later."""
         events = self._trace.events
         ends = [-1, *(at for at, event in enumerate(events) if isinstance(event, str))]
         spans = [(before + 1, end) for before, end in itertools.pairwise(ends) if events[end] == EVALUATION]
-        has_later = self._first_update is not None and any(end >= self._first_update for _, end in spans)
+        has_later = self.first_update is not None and any(end >= self.first_update for _, end in spans)
         return [] if has_later else [events[start:end] for start, end in spans]
 
     def compile(self, compiler: Compiler, timed: Sequence[Phase]) -> list[Phase]:
@@ -75,7 +76,7 @@ class Phases:
         return timed
 
     def add_model(self, model: nn.Module) -> None:
-        self.tracker.add(model)
+        self.tracker.add(model := uncompiled(model))
         for tensor, module in ModuleTracker(model).holdings():
             self._owners[id(tensor)] = module
 

@@ -14,7 +14,7 @@ import time
 import weakref
 from collections import Counter
 from collections.abc import Callable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import torch
 from torch import nn
@@ -45,6 +45,9 @@ from stepbench.simulator.time.records import Phase
 from stepbench.spec.job import Outcome
 from stepbench.spec.simulation_orders import SimulationOrders
 from stepbench.spec.watch_protocol import Topic
+
+if TYPE_CHECKING:
+    from stepbench.script.simulation.boosted import Boosted
 
 _SETTLED_UPDATES = 2
 _BATCHES_WITHOUT_LOADER = 8  # that must show one shape
@@ -83,6 +86,11 @@ class Session(answer.Seen):
         self._mean = MeanStep()
         self._is_on_typical = False  # from the first typical batch, until the largest is back
         self._answer: tuple[Row, list[str]] | None = None  # once `progress.has_peak`, as from `_memory_row`
+        self._boosted: Boosted | None = None
+        if orders.boosts:  # its hooks go beneath ours
+            from stepbench.script.simulation import boosted  # slow to import
+
+            self._boosted = boosted.Boosted(gpu, contexts, self._training_sample, self._give_up)
         hooks: list[tuple[Any, str, Callable[..., Any]]] = [
             (torch, "compile", self._compile),
             (nn.Module, "__call__", self._call),
@@ -101,7 +109,8 @@ class Session(answer.Seen):
             patched([(o, name, self._around(getattr(o, name), h)) for o, name, h in hooks])
         )
         contexts.enter_context(self.phases.tracker.watching())
-        register_optimizer_step_post_hook(lambda optimizer, *_: self._after_step(optimizer))
+        register_optimizer_step_post_hook(self._after_step)
+        gpu.simulator.step_hooks.append(self._after_step)
 
     def _around(self, function: Callable[..., Any], hook: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(function)
@@ -219,7 +228,7 @@ class Session(answer.Seen):
         self._created.add(optimizer)
         self.progress.has_model = True
 
-    def _after_step(self, optimizer: torch.optim.Optimizer) -> None:
+    def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not (self._passes or self.progress.training_calls):
             return  # a step before any gradient, as to silence a scheduler's warning
         self._updates.end_step()
@@ -236,6 +245,8 @@ class Session(answer.Seen):
         update = self._updates.end_update()
         self._apply_compiler(list(update.segments()))
         self.phases.end_update()
+        if self._boosted:
+            self._boosted.end_update()
         self._mean.add(update, is_steady=self._updates.records)
         if self._is_on_typical:
             self.typical_updates += 1
@@ -259,7 +270,7 @@ class Session(answer.Seen):
         try:
             phases = self.phases.compile(compiler, [Phase(part.name, part.ops) for part in segments])
         except Unpredictable as error:
-            self._end_with(Outcome(eager_because=str(error)))
+            self._give_up(str(error))
         for part, phase in zip(segments, phases, strict=True):
             part.ops = phase.ops
 
@@ -281,6 +292,10 @@ class Session(answer.Seen):
         updates = self.progress.updates
         recent = (feed for feed in self.feeds.values() if feed.latest and feed.latest.updates >= updates - 2)
         return [feed for feed in recent if feed.trains or (updates == 1 and not feed.evaluates)]
+
+    def _training_sample(self) -> list[Any]:
+        feeds = self._training_feeds()
+        return [batch for feed in feeds if feed.typical for batch in feed.typical.first]
 
     def _begin_typical(self) -> None:
         if not self._orders.target.is_named:  # no time is predicted
@@ -400,7 +415,9 @@ class Session(answer.Seen):
         self._apply_compiler([])
         pending = [f"{text}." for text in self._pending(has_ended)]
         changes = [] if has_ended and not self.progress.ends_epochs else self._doubts_about_later()
-        return answer.fill(self._orders, self, pending + changes, error), changes
+        row = answer.fill(self._orders, self, pending + changes, error)
+        row.observed |= self._boosted.observations() if self._boosted else {}
+        return row, changes
 
     def _doubts_about_later(self) -> list[str]:
         for feed in self.feeds.values():
@@ -410,6 +427,10 @@ class Session(answer.Seen):
 
     def _fail(self, reason: str) -> NoReturn:
         self._end_with(Outcome(status="error", reason=reason))
+
+    def _give_up(self, reason: str) -> NoReturn:
+        """End the script, since its compiled or boosted steps cannot be predicted."""
+        self._end_with(Outcome(eager_because=self.gpu.compiler.doubt or reason))
 
     def _end_with(self, outcome: Outcome) -> NoReturn:
         self._send("estimated", outcome.model_dump(mode="json"))

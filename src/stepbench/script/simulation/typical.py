@@ -32,7 +32,7 @@ COUNT = 4
 _STANDARD_ERROR = 0.005
 _FEWEST_RAGGED = 128  # batches, before their standard error is trusted
 _MOST_BATCHES, _MOST_KEPT_ELEMENTS = 8192, 2**26
-_FEWEST_KEPT = 16
+_FEWEST_KEPT, _FIRST = 16, 64
 _SAME = 0.005  # sizes within this share count as equal
 _EXCHANGES = 8
 
@@ -44,6 +44,7 @@ class Typical:
     """What a sample of a loader's batches showed."""
 
     batches: list[Any]  # of the COUNT typical ones, those that differ from the largest
+    first: list[Any]  # the first that were drawn
     sampled: int
     error: float  # how far their mean sizes may be from the loader's, as a share
     load_s: float | None  # from one batch to the next on this machine, with the loader's workers
@@ -169,6 +170,7 @@ def sample(loader: Any, largest: Any, seconds: float) -> Typical | None:
     of_largest = _sizes(largest)
     return Typical(
         batches=[kept[at][1] for at in chosen if not _is_like(measured[at], of_largest)],
+        first=[batch for _, batch in kept[:_FIRST]],
         sampled=len(measured),
         error=math.hypot(miss, 0 if is_whole else _standard_error(measured)),
         load_s=sum(load_s) / len(load_s) / max(loader.num_workers, 1) if load_s else None,

@@ -19,6 +19,7 @@ from stepbench.simulator.memory.alloc_trace import Block
 from stepbench.simulator.time.records import OpRecord
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
+_GUARDS = ("_local_scalar_dense", "equal")  # besides copies, the host syncs that a captured step may have
 _BOUNDARY = OpRecord("", "host")
 
 
@@ -62,6 +63,7 @@ class Calls:
         self._entries: list[Entry] = []
         self._forward: Graph | None = None
         self._capture: object | None = None
+        self.has_value_guards = False  # whether the latest capture has read a value of the batch
         # The sequence numbers at which calls began and ended, in turn, and each call's graph.
         self._bounds: list[int] = []
         self._calls: list[Graph] = []
@@ -87,7 +89,7 @@ class Calls:
     @contextlib.contextmanager
     def captured(self) -> Iterator[None]:
         """Treat the context as one replay of a CUDA graph."""
-        self._capture = object()
+        self._capture, self.has_value_guards = object(), False
         self._note_boundary()
         try:
             yield
@@ -127,12 +129,23 @@ class Calls:
         if not self.may_compile:
             return
         graph = self._forward or self._backward_graph(op)
-        if graph and op.syncs and op.reads and self._simulator.on_gpu(tensors[0]):
-            self.cannot_predict(f"{quoted_caller()} reads a value from the GPU, which is a graph break")
+        if op.syncs and op.reads and self._simulator.on_gpu(tensors[0]):
+            if graph:
+                self.cannot_predict(f"{quoted_caller()} reads a value from the GPU, which is a graph break")
+            elif self._capture:
+                self._note_captured_read(op, tensors[: len(op.reads)])
         blocks = [self._simulator.block_of(tensor) for tensor in tensors]
         offsets = [int(tensor.storage_offset()) for tensor in tensors] if graph else []
         position = self._simulator.alloc_trace.count
         self._entries.append(Entry(op, position, graph, self._capture, blocks, offsets))
+
+    def _note_captured_read(self, op: OpRecord, tensors: Sequence[torch.Tensor]) -> None:
+        """A read of what follows from the batch becomes a guard. Any other rules out the CUDA graph."""
+        self.has_value_guards = True
+        if not all(map(self._simulator.is_certain, tensors)):
+            self.cannot_predict(f"{quoted_caller()} reads a value that a CUDA graph cannot")
+        elif op.kind != "transfer" and op.name not in _GUARDS:
+            self.cannot_predict(f"`{op.name}` waits for the GPU, which a CUDA graph cannot")
 
     def _backward_graph(self, op: OpRecord) -> Graph | None:
         """Return the operator's backward graph. An eager kernel in the middle of one begins another."""

@@ -14,7 +14,7 @@ from stepbench.axes.compile import asks_for_cuda_graphs
 from stepbench.base.patches import patched
 from stepbench.compat.dispatcher import call_composite
 from stepbench.compat.fake_cuda import is_compile_disabled
-from stepbench.compat.modules import METHOD_COMPILER, without_global_forward_hooks
+from stepbench.compat.modules import CALL_METHOD, METHOD_COMPILER, without_global_forward_hooks
 from stepbench.simulator.compiled.calls import Calls
 from stepbench.simulator.compiled.rewrite import rewrite
 from stepbench.simulator.device.cuda_stubs import sees_gpu
@@ -40,6 +40,7 @@ class Compiler(Calls):
         self.was_called = False  # whether a step has called compiled code
         self._has_used_dynamo = False
         self.asks_for_cuda_graphs = False  # whether any call of torch.compile has
+        self.has_called_function = False  # a compiled one other than a module's own, outside any capture
         self._traced: set[object] = set()  # the code that Dynamo has been through
 
     def rewrite(self, events: Sequence[Event], phases: Sequence[Phase]) -> tuple[list[Event], list[Phase]]:
@@ -114,6 +115,7 @@ class Compiler(Calls):
     def _marked(self, function: Any, original: Any, options: dict[str, Any]) -> Callable[..., Any]:
         """Return the function with each call marked as compiled code. Dynamo would trace `original`."""
         kind = getattr(original, "__code__", original)  # a model's blocks share theirs
+        is_function = getattr(original, "__name__", None) not in ("forward", CALL_METHOD)
         if isinstance(owner := getattr(original, "__self__", None), torch.nn.Module):
             kind = kind, type(owner)  # `Module.compile` compiles the same method for every class
         unknown = [key for key, known in _PREDICTED.items() if options.get(key, known[0]) not in known]
@@ -125,6 +127,7 @@ class Compiler(Calls):
             # A script's first step may begin in compiled code.
             is_in_step = self._simulator.stepping or self._simulator.guesses
             self.was_called |= is_in_step
+            self.has_called_function |= is_function and not self._capture
             if not (self._is_on and is_in_step):
                 return function(*args, **kwargs)
             if unknown:

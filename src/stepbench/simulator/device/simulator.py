@@ -30,7 +30,7 @@ from stepbench.compat.dispatch import TorchDispatchMode, disable_current_modes, 
 from stepbench.compat.function_mode import DisableTorchFunction, without_function_modes
 from stepbench.introspection.shards import plain_tensors
 from stepbench.introspection.source_lines import quoted_caller
-from stepbench.simulator.device import collectives, shapes, subclasses, values
+from stepbench.simulator.device import collectives, packed_attention, shapes, subclasses, values
 from stepbench.simulator.device.fake_tensors import Layout, MetaKernels, MetaResult, tensors_of
 from stepbench.simulator.device.values import Knowledge
 from stepbench.simulator.memory.alloc_trace import AllocTrace, Block
@@ -193,6 +193,10 @@ class Simulator(TorchDispatchMode):
             self.random_read_at = self.random_read_at or quoted_caller()
         return known is not Knowledge.UNKNOWN
 
+    def is_certain(self, tensor: torch.Tensor) -> bool:
+        """Whether the values follow from the batch and from constants alone."""
+        return self._info(tensor).values is Knowledge.KNOWN
+
     def readable(self, tensor: torch.Tensor) -> torch.Tensor:
         """Return a real tensor to read in place of one whose values are unknown, or refuse."""
         raise values.unknown_values()
@@ -214,6 +218,10 @@ class Simulator(TorchDispatchMode):
         """Count a real storage, which no operator has made, as being on the GPU."""
         storage.stepbench = info = _StorageInfo(self, Knowledge.KNOWN, on_gpu=True, real_bytes=0)
         info.block = self._allocate(storage.nbytes()) if storage.nbytes() else None
+
+    def place_on_gpu(self, wrapper: torch.Tensor) -> None:
+        """Count a tensor subclass that has no memory as being on the GPU."""
+        self._info(wrapper).on_gpu = True
 
     def on_free(self, info: _StorageInfo) -> None:
         """Log that a storage is freed, or hand its block to the result of a would-be in-place operator."""
@@ -321,7 +329,8 @@ class Simulator(TorchDispatchMode):
             )
         else:
             kind: Kind = "collective" if collectives.is_functional(func) else "kernel"
-            self.op_trace.add_operator(func, kind, args, kwargs, result, reads, written, reads_values)
+            flops = packed_attention.flops(func, args, kwargs, self.is_certain)
+            self.op_trace.add_operator(func, kind, args, kwargs, result, reads, written, reads_values, flops)
 
     def _run_cuda_kernel(self, func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run a library's Python kernel under this mode, so that its temporaries are logged.

@@ -78,13 +78,14 @@ class OpTrace:
         reads: Sequence[torch.Tensor],
         writes: Sequence[torch.Tensor],
         syncs: bool = False,
+        flops: int | None = None,
     ) -> None:
-        """Record an operator of the dispatcher."""
+        """Record an operator of the dispatcher. `flops` is for one whose shapes do not give them."""
         if not self.is_recording:
             return
         arguments = dict(zip(_argument_names(func), args, strict=False)) | kwargs
         is_causal = arguments.get("is_causal") or arguments.get("causal")
-        flops = matmul_flops(func, args, kwargs, result) // (2 if is_causal else 1)
+        flops = (flops or matmul_flops(func, args, kwargs, result)) // (2 if is_causal else 1)
         self.add(_name(func), kind, arguments, reads, writes, flops, syncs)
 
     def add(
