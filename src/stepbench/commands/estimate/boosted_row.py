@@ -3,6 +3,8 @@
 `boost` runs the first steps as written, and then checks its own passes against eager ones, with one more copy
 of the gradients. So the run needs room for the script as written too. If its CUDA graphs run out of memory,
 it goes on without them, so the boosted steps alone never make the verdict `no`.
+
+The check is eager even if the script compiles its model, and so is the estimate as written.
 """
 
 from stepbench.base.gpus import Target
@@ -22,8 +24,6 @@ def under_boost(written: Row, boosted: Outcome, target: Target) -> Row:
     larger = max(own, written.memory, key=lambda memory: memory.reserved_bytes or 0)
     row.memory.reserved_bytes, row.memory.process_bytes = larger.reserved_bytes, larger.process_bytes
     doubts = [*written.observed.get("doubts", ()), *row.observed.get("doubts", ())]
-    if "estimated_as" in written.observed:
-        doubts.append(f"its first steps run its own compiled code, and {written.observed['untimed']}.")
     row.observed.pop("stand_in_fits", None)
     row.fits = verdict
     if doubts:
@@ -37,10 +37,10 @@ def _verdict(written: Row, boosted: Row, target: Target) -> Fits | None:
     """Return the verdict for what was simulated, whatever is in doubt."""
     first, later = (row.fits or row.observed.get("stand_in_fits") for row in (written, boosted))
     if first == "no":
-        # The first steps may not meet the largest batch.
+        # The first steps may not meet the largest batch, and the script's own compiled code may need less.
         has_one_shape = all(scan["one_shape"] for scan in written.observed["scans"])
-        is_sure = later == "no" or (has_one_shape and written.fits == "no")
-        return "no" if is_sure else "marginal"
+        is_as_estimated = has_one_shape and "calls_compiled_code" not in written.observed
+        return "no" if is_as_estimated or later == "no" else "marginal"
     if first == later == "yes":
         return with_uncertainty("yes", written.memory, target, 0, written.memory.bytes_of("gradients"))
     return "marginal" if first else None

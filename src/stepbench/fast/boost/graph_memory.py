@@ -8,7 +8,7 @@ from stepbench.fast.boost.grad_buffer import GradBuffer
 from stepbench.fast.config import StepConfig
 from stepbench.fast.cudagraph.tape_runner import TapeRunner
 
-_MARGIN = 3  # something is large unless this many times its size is free
+MARGIN = 3  # something is large unless this many times its size is free
 _NO_ROOM = "with its memory pool, too little memory would be left for the gradients and the optimizer"
 
 
@@ -25,11 +25,13 @@ class GraphMemory:
         """`is_split` says that the script computes a part of each pass itself, outside the graphs' pool."""
         if self._config.gpu and self._captures != self._runner.captures:
             self._captures, (free, held) = self._runner.captures, self._config.gpu.spare_memory()
-            self._free_bytes, self._is_tight = free, free < _MARGIN * held
-            # The next pass's gradients, and the temporaries of an optimizer that is not fused.
-            needed = 2 * sum(param.nbytes for param in self._config.trainable())
-            if free < needed + (self._as_written_bytes if is_split else 0):
+            self._free_bytes, self._is_tight = free, free < MARGIN * held
+            if free < self.needed_bytes() + (self._as_written_bytes if is_split else 0):
                 self._runner.give_up_graphs(_NO_ROOM)
+
+    def needed_bytes(self) -> int:
+        """Room for the next pass's gradients, and for the temporaries of an optimizer that is not fused."""
+        return 2 * sum(param.nbytes for param in self._config.trainable())
 
     def make_room(self) -> None:
         """Before work outside the graphs, free the gradients' buffer, and the graphs if they hold much."""
@@ -41,4 +43,4 @@ class GraphMemory:
     def easily_fits(self, size_bytes: int) -> bool:
         if self._config.gpu and self._free_bytes is None:
             self._free_bytes = self._config.gpu.spare_memory()[0]
-        return self._free_bytes is None or _MARGIN * size_bytes < self._free_bytes
+        return self._free_bytes is None or MARGIN * size_bytes < self._free_bytes

@@ -83,8 +83,8 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
     row, target = orders.row.model_copy(deep=True), orders.target
     feeds = used_feeds(seen)
     unsimulated = max((feed.unsimulated_bytes for feed in feeds), default=0)
-    # Before its first capture, `boost` empties the allocator's cache.
-    start = (seen.phases.first_update or 0) if orders.boosts else 0
+    # `boost` empties the allocator's cache as it captures, which it does here in the second update.
+    start = max(seen.phases.update_ends[:-1][:2], default=0) if orders.boosts else 0
     before, after = seen.simulator.alloc_trace.events[:start], _run_from(start, seen, unsimulated)
     recording = replay.Recording(before, [], after)
     row.memory, row.fits = replay.estimate_memory(recording, target, CONTEXT_BYTES)
@@ -92,8 +92,7 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
     _describe(row, seen, feeds)
     row.warnings += _caveats(seen, feeds)
     _allow_for_shapes(row, feeds, target)
-    compiler = seen.gpu.compiler
-    if compiler.was_called and compiler.may_compile:
+    if seen.gpu.compiler.was_called and not orders.eager_because:
         row.fits = with_uncertainty(row.fits, row.memory, target, *allowances(row.memory))
     doubts = [*_doubts_about_data(seen, feeds), *_doubts_about_steps(seen), *unseen]
     doubts += _doubts_about_growth(seen, feeds, (target.memory_bytes or 0) - (row.memory.process_bytes or 0))
@@ -198,6 +197,8 @@ def _describe(row: Row, seen: Seen, feeds: list[Feed]) -> None:
     }
     if sizes := [inputs for each in seen.inputs.values() for inputs in each]:
         row.observed["inputs"] = max(sizes, key=lambda inputs: inputs.rank).largest_shapes()
+    if seen.gpu.compiler.was_called:
+        row.observed["calls_compiled_code"] = True
     if seen.simulator.routed_at:
         row.observed["routing"] = "even"
 

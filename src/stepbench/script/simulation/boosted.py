@@ -7,6 +7,7 @@ have an estimate of their own.
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -14,10 +15,12 @@ import torch
 from torch.optim import Optimizer
 
 from stepbench.axes.optimizer import params_of
+from stepbench.base.gpus import Target
 from stepbench.base.patches import patched
 from stepbench.compat.flags import Modes
 from stepbench.fast.boost import engine, update
 from stepbench.results.observed import Observed
+from stepbench.results.row import Row
 from stepbench.runtime import cuda
 from stepbench.script.boost import session, training
 from stepbench.script.boost.pace import Pace, Stage
@@ -26,6 +29,10 @@ from stepbench.simulator.context import SimulatedGpu
 from stepbench.simulator.device.simulator import Simulator
 from stepbench.spec.boost_orders import BoostOrders
 from stepbench.worker.steps.simulated_passes import Gpu, record_adam
+
+# Under Trainer and Lightning, measured passes with 17 ms of kernels took their predicted time, and those with
+# 11 ms or less took two to three times as long.
+_SHORTEST_PASS_MS = 15
 
 
 class _Pace(Pace):
@@ -80,7 +87,7 @@ class Boosted:
         contexts.enter_context(patched(stand_ins))
         self._session = session.Session(BoostOrders(without=(), out=None, command=[]), say=lambda text: None)
         self._session.install()
-        self._passes = 0
+        self._passes = self._room_needed = 0
 
     def end_update(self) -> None:
         """End the estimate unless this update has run as `boost` would run it in a real run."""
@@ -91,13 +98,27 @@ class Boosted:
             self._give_up("the script calls a compiled function of its own, which boost leaves as it is")
         if current.pace.updates == 1 and len(self._session.trainings) == 1:
             return
-        passes, self._passes = self._passes, current.engine.passes if current.engine else 0
-        if self._passes <= passes:
+        running = current.engine
+        if not isinstance(running, SimulatedEngine) or running.passes <= self._passes:
             why = (
                 current.findings.reason
                 or "no plain backward pass follows a call of the same trainable modules"
             )
             self._give_up(f"boost would run it as written: {why}")
+        self._passes, self._room_needed = running.passes, running.room_needed()
+
+    def why_untimed(self, row: Row, target: Target, has_trainer: bool) -> str | None:
+        """Say why the row's predicted time may not be that of the real boosted steps."""
+        if not row.prediction:
+            return None
+        if self._room_needed > (target.memory_bytes or math.inf) - (row.memory.process_bytes or 0):
+            return "boost may give up its CUDA graphs, which leave too little memory free"
+        if has_trainer and row.prediction.gpu_ms < _SHORTEST_PASS_MS * row.observed["micro_batches"]:
+            return (
+                f"an update's kernels take only about {row.prediction.gpu_ms:.1f} ms, and the trainer's own "
+                "Python, which is not modeled, may take longer"
+            )
+        return None
 
     def observations(self) -> Observed:
         """Return the techniques that have run, and why the others have not."""

@@ -18,6 +18,7 @@ from stepbench.compat.function_mode import DisableTorchFunctionSubclass
 from stepbench.compat.modules import has_backward_hooks
 from stepbench.fast.boost.deferral import named_arguments
 from stepbench.fast.boost.engine import ScriptEngine
+from stepbench.fast.boost.graph_memory import MARGIN
 from stepbench.fast.forward_backward import Finish
 from stepbench.fast.ops.gradients import Gradients
 from stepbench.fast.ops.lazy_logits import Head, LazyLogits
@@ -31,12 +32,17 @@ from stepbench.meters.clock import no_mark
 from stepbench.runtime.patching import is_cache, replaced_in_class
 from stepbench.runtime.state.python_state import PythonState
 from stepbench.runtime.state.undo import host_random_state
+from stepbench.runtime.user_code import package_of
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu
+from stepbench.simulator.time.host import PYTHON
 from stepbench.worker.steps.simulated_passes import SimulatedPasses
 from stepbench.worker.steps.simulated_planner import Planned, SimulatedPlanner
 
 GiveUp = Callable[[str], NoReturn]
+# The real engine's Python in a pass: its fixed part, that of `unpad`, and the guard of each module and
+# parameter. benchmarks/boost_host.py measures them, for a host whose calibration loop takes 1 ms.
+_PASS_S, _UNPAD_S, _MEMBER_S = 1.2e-3, 0.65e-3, 1.8e-6
 
 
 class SimulatedEngine(ScriptEngine):
@@ -64,6 +70,10 @@ class SimulatedEngine(ScriptEngine):
     @property
     def is_recording(self) -> bool:
         return self._open is not None
+
+    def room_needed(self) -> int:
+        """Return the bytes that must stay free for the real engine to run its passes as these ran."""
+        return max(self.memory.needed_bytes(), MARGIN * sum(copy.nbytes for copy in self._copies))
 
     def call(
         self, module: nn.Module, run: Callable[[], Any], args: Sequence[Any], kwargs: Any, may_record: bool
@@ -99,6 +109,7 @@ class SimulatedEngine(ScriptEngine):
             self._packer.expect(self._sample())
         self._require_whole_steps()
         planned = self._plan(module, args, kwargs)
+        self._record_python(planned)
         self._open = stack = contextlib.ExitStack()
         if self.passes == 1:  # the first may fill a cache
             stack.enter_context(self._requiring_unchanged_blocks())
@@ -125,13 +136,22 @@ class SimulatedEngine(ScriptEngine):
         until_called.enter_context(replaced_in_class(Tensor, "backward", backward))
         return planned
 
+    def _record_python(self, planned: Planned) -> None:
+        model = self.fwd_bwd.model
+        members = len([*model.modules(), *model.parameters()])
+        seconds = _PASS_S + (_UNPAD_S if planned.packing else 0) + members * _MEMBER_S
+        self._simulator.op_trace.add(PYTHON, "host", {"seconds": seconds}, [], [])
+
     def _require_whole_steps(self) -> None:
         self._disable_for_params()
         self.fwd_bwd.follow_structure()
         if "graph" not in self.techniques:
             self._give_up(f"boost can have no CUDA graph here: {self.techniques.reasons()['graph']}")
+        parts = self.fwd_bwd.model.modules()
         if has_backward_hooks(self.fwd_bwd.model):
             self._give_up("a module has a backward hook")
+        if any(package_of(getattr(part.forward, "__module__", None)) == "liger_kernel" for part in parts):
+            self._give_up("boost cannot capture Liger's kernels")
         if any(family.computed for family in self._unread):
             self._give_up("the script reads its logits after the backward pass")
 

@@ -31,7 +31,7 @@ class Phases:
         self.current, self._start = SETUP, 0
         self.largest: dict[str, int | None] = {}
         self._owners: dict[int, str] = {}  # each parameter's module
-        self.first_update: int | None = None  # where it ends in the trace
+        self.update_ends: list[int] = []  # in the trace
         self._compiled = 0  # the number of events that are those of the compiled script
         self._compiled_activations = 0
 
@@ -53,14 +53,14 @@ class Phases:
         self.current, self._start = phase, len(events)
 
     def end_update(self) -> None:
-        self.first_update = self.first_update or len(self._trace.events)
+        self.update_ends.append(len(self._trace.events))
 
     def early_evaluations(self) -> list[list[Event]]:
         """Return the events of each evaluation before the first update, unless one came later."""
         events = self._trace.events
         ends = [-1, *(at for at, event in enumerate(events) if isinstance(event, str))]
         spans = [(before + 1, end) for before, end in itertools.pairwise(ends) if events[end] == EVALUATION]
-        has_later = self.first_update is not None and any(end >= self.first_update for _, end in spans)
+        has_later = self.update_ends and any(end >= self.update_ends[0] for _, end in spans)
         return [] if has_later else [events[start:end] for start, end in spans]
 
     def compile(self, compiler: Compiler, timed: Sequence[Phase]) -> list[Phase]:

@@ -396,6 +396,9 @@ class Session(answer.Seen):
                 self._mean.start(self._training_feeds(), self.simulator)
             assert outcome.row
             timing.add_time(outcome.row, self._orders, self, self._mean, changes)
+            boosted, target = self._boosted, self._orders.target
+            if reason := boosted and boosted.why_untimed(outcome.row, target, self.has_trainer):
+                outcome.row = row.model_copy(update={"observed": row.observed | {"untimed": reason}})
         elif error and self.gpu.compiler.may_compile and self.gpu.compiler.was_called:
             failure = f"its compiled code fails on the simulated GPU ({summary(error, 200)})"
             outcome = Outcome(eager_because=self.gpu.compiler.doubt or failure)

@@ -61,7 +61,8 @@ class Simulation:
         from stepbench.simulator.context import simulate_gpu
 
         orders = self._orders
-        compiles = not (orders.eager_because or orders.boosts)  # boost takes the place of a compiled model
+        # boost takes the place of the script's compiled model, and checks its own passes against eager ones.
+        compiles = not orders.eager_because and orders.row.variant["compile"] == "off"
         gpu = self._contexts.enter_context(simulate_gpu(orders.target, for_script=True, compiles=compiles))
         self._session = Session(gpu, self._orders, self._send, self._contexts)
         guard_torch(gpu.simulator)

@@ -142,7 +142,8 @@ class Calls:
     def _note_captured_read(self, op: OpRecord, tensors: Sequence[torch.Tensor]) -> None:
         """A read of what follows from the batch becomes a guard. Any other rules out the CUDA graph."""
         self.has_value_guards = True
-        if not all(map(self._simulator.is_certain, tensors)):
+        is_branch = op.name == "equal" or (op.name in _GUARDS and tensors[0].dtype == torch.bool)
+        if not all(map(self._simulator.is_certain, tensors)) or (self._simulator.in_model and not is_branch):
             self.cannot_predict(f"{quoted_caller()} reads a value that a CUDA graph cannot")
         elif op.kind != "transfer" and op.name not in _GUARDS:
             self.cannot_predict(f"`{op.name}` waits for the GPU, which a CUDA graph cannot")

@@ -44,7 +44,6 @@ class GuessingSimulator(Simulator):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.in_model = False  # whether a module with parameters is being called
         self.branched_at: str | None = None  # the first line of a model that tested a guess
         self.counted_at: str | None = None  # the first that read an integer or a size from one
         self.masked_at: str | None = None  # the first that selected by an unknown mask

@@ -109,6 +109,7 @@ class Simulator(TorchDispatchMode):
         self.alloc_trace = AllocTrace()
         self.module: Callable[[], str] = lambda: ""  # returns the name of the running module
         self.is_compiled: Callable[[], bool] = lambda: False  # whether a compiled graph is running
+        self.in_model = False  # whether a script is calling a module with parameters
         self.stepping = False  # False during setup, whose random numbers are the same in every step
         self.op_trace = OpTrace(lambda tensor: self._info(tensor).serial, lambda: self.module())
         # By a library's namespace: returns the Python function that is an operator's CUDA kernel.

@@ -11,6 +11,7 @@ from stepbench.simulator.time.records import OpRecord
 
 # For operators on CPU tensors, such as an offloaded optimizer's. Round figures for a few cores.
 _CPU_BYTES_PER_S, _CPU_FLOPS_PER_S = 20e9, 200e9
+PYTHON = "python"  # the name of a record for Python that launches nothing. Its argument is its `seconds`
 _CALLBACKS = ("backward", "saved-tensor hook")
 _LIBRARY_CALLS = ("cudnn_attention", "attention", "convolution")
 _COMPILED_CALLS = {"inductor::call": "inputs", "inductor::replay": "inputs", "cuda::graph_launch": "kernels"}
@@ -24,6 +25,8 @@ def seconds(ops: Sequence[OpRecord], costs_us: Mapping[str, float] | None = None
         time = 1e-6 * sum(costs[event] * count for event, count in events(op, op.node != last_node))
         if op.kind == "host" and op.writes:
             time += op.nbytes / _CPU_BYTES_PER_S + op.flops / _CPU_FLOPS_PER_S
+        if op.name == PYTHON:
+            time += op.arguments["seconds"]
         times.append(time)
         last_node = op.node
     return times

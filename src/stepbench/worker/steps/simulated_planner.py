@@ -69,12 +69,15 @@ class _SettledBuckets(Buckets):
     def settle(self, batches: Sequence[Sizes]) -> None:
         for batch in itertools.islice(itertools.cycle(batches), BATCHES_TO_SETTLE):
             super().plan_if_due(extend=True)
-            self.use(batch, super().choose(batch, extend=True))
+            super().use(batch, super().choose(batch, extend=True))
             self.most_tokens = max(self.most_tokens, batch.tokens)
         self._waiting = []
 
     def plan_if_due(self, extend: bool) -> bool:
         return False
+
+    def use(self, batch: Sizes, bucket: Sizes) -> None:
+        """Open no bucket. The largest batch comes first here, and all later ones would run in its bucket."""
 
     def choose(self, batch: Sizes, extend: bool) -> Sizes:
         chosen = super().choose(batch, extend)
