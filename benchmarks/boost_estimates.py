@@ -2,10 +2,10 @@
 
 python benchmarks/boost_estimates.py [NAME...]
 
-It needs no GPU. Run it with torch 2.11 and transformers 5.17. The measured figures are those that boost.py and
-ragged.py gave on the H200. Their memory is what was reserved in the timed updates, so a boosted script's is
-compared with `observed.boosted_memory`. A false `yes` is a run that reserved more than the smallest GPU on
-which its estimate could say `yes`.
+It needs no GPU. Run it with torch 2.11 and transformers 5.17. The measured figures are those that boost.py
+and ragged.py gave on the H200. Their memory is what the timed updates reserved after the cache was emptied,
+so a script's is compared with `observed.steady_memory`. A false `yes` is a run that reserved more than that
+and the room that a `yes` leaves.
 """
 
 import json
@@ -57,12 +57,14 @@ def estimate_model(bench, name):
     workload = finetunes.WORKLOADS[name]
     options = {"batch": workload.batch, "accumulate": workload.accumulate, "clip": finetunes.CLIP}
     options |= {"seq": workload.longest, "lengths": f"lognormal:{workload.median}", "compile": "step"}
+    config = dict(workload.config)
     if workload.lora:
-        options |= {"train": f"lora:{workload.lora}:{'+'.join(finetunes.ADAPTED)}", "precision": "bf16-mixed"}
+        config["dtype"] = "bfloat16"
+        options |= {"train": f"lora:{workload.lora}:{'+'.join(finetunes.ADAPTED)}"}
     if workload.classifies:
-        options["task"] = "sequence-classification"
+        config["architectures"] = ["BertForSequenceClassification"]
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(workload.config))
+        Path(folder, "config.json").write_text(json.dumps(config))
         return bench.run_grid(folder, "estimate", gpu="h200", **options).rows[0]
 
 
@@ -75,7 +77,7 @@ def main():
             row = estimate_model(bench, name) if way == RAGGED else estimate_script(bench, name, way)
             memory, time = "", row.reason or row.observed.get("untimed")
             if row.status == "ok" and "estimated_as" not in row.observed:
-                reserved = row.observed.get("boosted_memory", {}).get(
+                reserved = row.observed.get("steady_memory", {}).get(
                     "reserved_bytes", row.memory.reserved_bytes
                 )
                 memory_errors.append(reserved / 1e9 / gb - 1)

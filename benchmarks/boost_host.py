@@ -2,11 +2,10 @@
 
 python benchmarks/boost_host.py
 
-The models are deep and very narrow, and a graph's replay does nothing. Times are in calibration loops. The
-fit gives the constants of script/simulation/boosted_engine.py.
+The models are deep and very narrow, and a graph's replay does nothing. Times are the least of many, in
+calibration loops. The fit gives the constants of script/simulation/boosted_engine.py.
 """
 
-import statistics
 import sys
 import time
 from pathlib import Path
@@ -27,7 +26,7 @@ from simulated_gpu import SimulatedGpu
 
 # The layers, and whether the model has LoRA and its batch has padding.
 CASES = [(2, False, False), (2, False, True), (24, False, False), (24, False, True), (12, True, True)]
-UNTIMED, TIMED = 8, 12  # they end before boost compares its steps with more that run as written
+UNTIMED, TIMED = 60, 100  # boost first compares its steps with more that run as written
 
 
 class IdleGpu(SimulatedGpu):
@@ -45,7 +44,7 @@ def measure(layers, has_lora, has_padding):
     optimizer = torch.optim.SGD([weight for weight in model.parameters() if weight.requires_grad], 0.0)
     ids, mask = torch.randint(64, (4, 16)), torch.ones(4, 16, dtype=torch.long)
     mask[1:, 9:] = not has_padding
-    labels, ms = ids.masked_fill(mask == 0, -100), []
+    labels, ms, loop_ms = ids.masked_fill(mask == 0, -100), [], []
     with mock.patch.object(cuda, "open_gpu", IdleGpu), stepbench.boost(without="compile,head,update,overlap"):
         for _ in range(UNTIMED + TIMED):
             start = time.process_time()
@@ -53,7 +52,8 @@ def measure(layers, has_lora, has_padding):
             ms.append(1000 * (time.process_time() - start))
             optimizer.step()
             optimizer.zero_grad()
-    return len([*model.modules(), *model.parameters()]), statistics.median(ms[UNTIMED:]) / calibration_ms()
+            loop_ms += [] if len(ms) % 20 else [calibration_ms()]
+    return len([*model.modules(), *model.parameters()]), min(ms[UNTIMED:]) / min(loop_ms)
 
 
 if __name__ == "__main__":

@@ -120,10 +120,8 @@ class Observed(TypedDict, total=False):
     """Whether the script's evaluation ran, and so counts in the peak."""
     scans: list[dict[str, Any]]
     """For each of the script's data loaders, what was scanned and the largest batch that was found."""
-    calls_compiled_code: bool
-    """Whether an estimated script has called compiled code: its own, or that of boost."""
-    boosted_memory: dict[str, Any]
-    """For a script under boost, the `peak_bytes` and `reserved_bytes` after the steps that run as written."""
+    steady_memory: dict[str, Any]
+    """For a compiled or boosted script, the `peak_bytes` and `reserved_bytes` of its later updates alone."""
     untimed: str
     """Why an estimate has no predicted time."""
     doubts: list[str]

@@ -19,7 +19,6 @@ def under_boost(written: Row, boosted: Outcome, target: Target) -> Row:
         failure = f"boost fails on the simulated GPU ({(boosted.reason or '').removesuffix('.')})"
         return _withheld(written, boosted.eager_because or failure, target)
     own, verdict = row.memory, _verdict(written, row, target)
-    row.observed["boosted_memory"] = {"peak_bytes": own.peak_bytes, "reserved_bytes": own.reserved_bytes}
     row.memory = max(own, written.memory, key=lambda memory: memory.peak_bytes or 0).model_copy()
     larger = max(own, written.memory, key=lambda memory: memory.reserved_bytes or 0)
     row.memory.reserved_bytes, row.memory.process_bytes = larger.reserved_bytes, larger.process_bytes
@@ -39,8 +38,8 @@ def _verdict(written: Row, boosted: Row, target: Target) -> Fits | None:
     if first == "no":
         # The first steps may not meet the largest batch, and the script's own compiled code may need less.
         has_one_shape = all(scan["one_shape"] for scan in written.observed["scans"])
-        is_as_estimated = has_one_shape and "calls_compiled_code" not in written.observed
-        return "no" if is_as_estimated or later == "no" else "marginal"
+        compiles = "steady_memory" in written.observed
+        return "no" if (has_one_shape and not compiles) or later == "no" else "marginal"
     if first == later == "yes":
         return with_uncertainty("yes", written.memory, target, 0, written.memory.bytes_of("gradients"))
     return "marginal" if first else None
@@ -50,5 +49,6 @@ def _withheld(written: Row, reason: str, target: Target) -> Row:
     """Return the row as written, without its time and its verdict."""
     kept = {"id", "model", "variant", "source", "memory", "fits", "observed", "warnings", "check"}
     row = Row(**{name: getattr(written, name) for name in kept | {"parameters", "trainable_parameters"}})
+    row.observed.pop("steady_memory", None)
     withhold_verdict(row, {"compile": "off"}, reason, target)
     return row

@@ -25,7 +25,7 @@ def script_notes(row: Row) -> Iterator[str]:
     evaluation = ", and its evaluation" if observed["evaluated"] else ". It was not seen to evaluate"
     updates = f"{observed['simulated_updates']:,} updates{each}"
     yield f"the peak covers the script's setup and {updates}{evaluation}."
-    if boosted := observed.get("boosted_memory"):
+    if "techniques" in observed and (boosted := observed.get("steady_memory")):
         yield (
             f"boost runs its first steps as written, and the memory covers those too. The later ones peak at "
             f"{size(boosted['peak_bytes'])}, and reserve {size(boosted['reserved_bytes'])}."

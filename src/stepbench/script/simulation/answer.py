@@ -83,16 +83,25 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
     row, target = orders.row.model_copy(deep=True), orders.target
     feeds = used_feeds(seen)
     unsimulated = max((feed.unsimulated_bytes for feed in feeds), default=0)
-    # `boost` empties the allocator's cache as it captures, which it does here in the second update.
-    start = max(seen.phases.update_ends[:-1][:2], default=0) if orders.boosts else 0
-    before, after = seen.simulator.alloc_trace.events[:start], _run_from(start, seen, unsimulated)
-    recording = replay.Recording(before, [], after)
-    row.memory, row.fits = replay.estimate_memory(recording, target, CONTEXT_BYTES)
+    events = _whole_run(seen, unsimulated)
+    row.memory, row.fits = replay.estimate_memory(replay.Recording([], [], events), target, CONTEXT_BYTES)
+    is_compiled = seen.gpu.compiler.was_called and not orders.eager_because
+    if is_compiled:
+        # From an emptied cache after the second update, in which `boost` captures here.
+        start = _end_of_second_update(seen, events)
+        later = replay.Recording(events[:start], [], events[start:])
+        memory, fits = replay.estimate_memory(later, target, CONTEXT_BYTES)
+        row.observed["steady_memory"] = {
+            "peak_bytes": memory.peak_bytes,
+            "reserved_bytes": memory.reserved_bytes,
+        }
+        if orders.boosts:
+            row.memory, row.fits = memory, fits
     row.memory.by_kind = {**(row.memory.at_peak or {}), **seen.phases.largest}
     _describe(row, seen, feeds)
     row.warnings += _caveats(seen, feeds)
     _allow_for_shapes(row, feeds, target)
-    if seen.gpu.compiler.was_called and not orders.eager_because:
+    if is_compiled:
         row.fits = with_uncertainty(row.fits, row.memory, target, *allowances(row.memory))
     doubts = [*_doubts_about_data(seen, feeds), *_doubts_about_steps(seen), *unseen]
     doubts += _doubts_about_growth(seen, feeds, (target.memory_bytes or 0) - (row.memory.process_bytes or 0))
@@ -122,8 +131,8 @@ def used_feeds(seen: Seen) -> list[Feed]:
     return [feed for feed in feeds if feed.trains or feed.evaluates]
 
 
-def _run_from(start: int, seen: Seen, unsimulated_bytes: int) -> list[Event]:
-    """Return the allocation trace from `start`, with the evaluations that only the real run has.
+def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
+    """Return the allocation trace, with the evaluations that the real run has and this one had not.
 
     One that ran before the first update is repeated at the end, beside the optimizer's state. The results of
     batches that were left out count twice, since concatenating them makes a copy.
@@ -133,21 +142,28 @@ def _run_from(start: int, seen: Seen, unsimulated_bytes: int) -> list[Event]:
     phases.enter("")
     events = list(seen.simulator.alloc_trace.events)
     events[seen.typical_span] = _without_training(events[seen.typical_span])
-    del events[:start]
     for early in phases.early_evaluations():
         events += [*_repeated(early, seen.simulator.alloc_trace.live), EVALUATION]
     if not unsimulated_bytes:
         return events
     extended: list[Event] = []
-    begin = 0
+    start = 0
     for end, event in enumerate(events):
         if isinstance(event, str):
             kept = Block(2 * unsimulated_bytes, "(results of evaluation)")
-            part = events[begin:end]
+            part = events[start:end]
             extended += [Change(kept, True), *part, Change(kept, False)] if event == EVALUATION else part
             extended.append(event)
-            begin = end + 1
+            start = end + 1
     return extended
+
+
+def _end_of_second_update(seen: Seen, events: list[Event]) -> int:
+    """Return the position after that update's last phase, or an earlier one's if no update follows it."""
+    end = max(seen.phases.update_ends[:-1][:2], default=0)
+    phases = sum(isinstance(event, str) for event in seen.simulator.alloc_trace.events[:end])
+    ends = [at + 1 for at, event in enumerate(events) if isinstance(event, str)]
+    return ends[phases] if end else 0
 
 
 def _without_training(events: list[Event]) -> list[Event]:
@@ -197,8 +213,6 @@ def _describe(row: Row, seen: Seen, feeds: list[Feed]) -> None:
     }
     if sizes := [inputs for each in seen.inputs.values() for inputs in each]:
         row.observed["inputs"] = max(sizes, key=lambda inputs: inputs.rank).largest_shapes()
-    if seen.gpu.compiler.was_called:
-        row.observed["calls_compiled_code"] = True
     if seen.simulator.routed_at:
         row.observed["routing"] = "even"
 

@@ -85,7 +85,7 @@ class Boosted:
             (session, "is_plain_call", lambda args, kwargs: True),  # the simulator's modes do not count
         ]
         contexts.enter_context(patched(stand_ins))
-        self._session = session.Session(BoostOrders(without=(), out=None, command=[]), say=lambda text: None)
+        self._session = session.Session(BoostOrders(without=[], out=None, command=[]), say=lambda text: None)
         self._session.install()
         self._passes = self._room_needed = 0
 

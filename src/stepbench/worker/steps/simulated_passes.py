@@ -32,7 +32,7 @@ from stepbench.runtime.patching import replaced, same_under_capture
 from stepbench.simulator.compiled.compiler import Compiler
 from stepbench.simulator.device.simulator import Simulator
 
-_make_wrapper_subclass = tensors.make_wrapper_subclass
+_make_wrapper_subclass: Callable[..., Tensor] = tensors.make_wrapper_subclass
 
 
 class _SideStream(cuda.SideStream):
