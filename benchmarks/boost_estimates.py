@@ -37,9 +37,8 @@ MEASURED = [  # the workload, its way, ms an update, and reserved GB
     ("8b-lora", BOOST, 188, 27.8),
     ("8b-qlora", BOOST, 376, 9.8),
     ("trl", BOOST, 291, 5.2),
-    ("1b-lora", RAGGED, 65.2, 7.7),
+    # No flags give a built model what ragged.py has for LoRA: bf16 weights under autocast.
     ("qwen-full", RAGGED, 65.5, 16.5),
-    ("8b-lora", RAGGED, 186, 27.7),
     ("bert-cls", RAGGED, 4.95, 3.0),
 ]
 
@@ -58,9 +57,6 @@ def estimate_model(bench, name):
     options = {"batch": workload.batch, "accumulate": workload.accumulate, "clip": finetunes.CLIP}
     options |= {"seq": workload.longest, "lengths": f"lognormal:{workload.median}", "compile": "step"}
     config = dict(workload.config)
-    if workload.lora:
-        config["dtype"] = "bfloat16"
-        options |= {"train": f"lora:{workload.lora}:{'+'.join(finetunes.ADAPTED)}"}
     if workload.classifies:
         config["architectures"] = ["BertForSequenceClassification"]
     with tempfile.TemporaryDirectory() as folder:

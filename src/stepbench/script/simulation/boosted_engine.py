@@ -35,6 +35,7 @@ from stepbench.runtime.state.undo import host_random_state
 from stepbench.runtime.user_code import package_of
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu
+from stepbench.simulator.memory.alloc_trace import Block
 from stepbench.simulator.time.host import PYTHON
 from stepbench.worker.steps.simulated_passes import SimulatedPasses
 from stepbench.worker.steps.simulated_planner import Planned, SimulatedPlanner
@@ -63,6 +64,7 @@ class SimulatedEngine(ScriptEngine):
         self._packer, self._sample = SimulatedPlanner(gpu.simulator, techniques), sample
         self._open: contextlib.ExitStack | None = None  # from the model's call to `backward`
         self._is_packed = False
+        self._live_before: set[Block] = set()
         self._outputs: list[weakref.ref[Any]] = []  # the tensors and caches that this pass has returned
         self._unread: list[Any] = []  # the families of lazy logits that were postponed
         self._copies: list[Tensor] = []  # of the parameters, for postponed outputs
@@ -110,6 +112,7 @@ class SimulatedEngine(ScriptEngine):
         self._require_whole_steps()
         planned = self._plan(module, args, kwargs)
         self._record_python(planned)
+        self._live_before = set(self._simulator.alloc_trace.live)
         self._open = stack = contextlib.ExitStack()
         if self.passes == 1:  # the first may fill a cache
             stack.enter_context(self._requiring_unchanged_blocks())
@@ -211,6 +214,9 @@ class SimulatedEngine(ScriptEngine):
                 block.kind = "gradients"
             with self._simulator.allocating_as("gradients"):
                 self.grad_buffer.add(outcome.gradients)
+        del outcome
+        for block in self._simulator.alloc_trace.live - self._live_before:  # what the script holds
+            block.outlives_graph = True
         self._count_pass(is_whole=True)
         self.has_replayed = True
 

@@ -256,7 +256,7 @@ def _events(order: Sequence[Event | _Launch], eager: _Eager, made: set[Block]) -
     in_pool = False
 
     def allocation(block: Block) -> Change:
-        block.stream = GRAPH_POOL if in_pool else block.stream
+        block.stream = GRAPH_POOL if in_pool and not block.outlives_graph else block.stream
         return Change(block, True)
 
     for item in order:

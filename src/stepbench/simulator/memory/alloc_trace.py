@@ -15,6 +15,7 @@ class Block:
     kind: str = "temporaries"
     stream: Hashable = None
     is_optional: bool = False  # a workspace that its kernel can do without
+    outlives_graph: bool = False  # it stands for a copy that is made outside a CUDA graph's pool
 
 
 class Change(NamedTuple):

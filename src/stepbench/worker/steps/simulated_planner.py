@@ -13,6 +13,7 @@ The buckets are those that a long run settles on, and the largest batch gets the
 import contextlib
 import gc
 import itertools
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
@@ -37,11 +38,14 @@ from stepbench.fast.unpadding.ragged import RaggedBatch, per_token_tensors
 from stepbench.introspection.trees import map_tensors, tensors_in
 from stepbench.runtime.flattening import flatten
 from stepbench.simulator.compiled.calls import Unpredictable
+from stepbench.simulator.device import values
 from stepbench.simulator.device.device_mode import GPU
+from stepbench.simulator.device.fake_tensors import Layout
 from stepbench.simulator.device.simulator import Simulator
 from stepbench.simulator.memory.alloc_trace import Change
 
-BATCHES_TO_SETTLE = 64  # by which the buckets have been planned and opened
+_BATCHES_TO_SETTLE = 64  # by which the buckets have been planned and opened
+_MAX_MASK_ELEMENTS = 2**28  # the analyses read attention masks, so those are really computed
 _FLASH_CAPABILITY, _FLASH_HEAD_DIM = (8, 0), 256
 # The trials name this device. Dispatch modes see all of the simulator's tensors there.
 _CPU = torch.device("cpu")
@@ -67,7 +71,7 @@ class _SettledBuckets(Buckets):
     most_tokens = 0  # of the batches that they were planned for
 
     def settle(self, batches: Sequence[Sizes]) -> None:
-        for batch in itertools.islice(itertools.cycle(batches), BATCHES_TO_SETTLE):
+        for batch in itertools.islice(itertools.cycle(batches), _BATCHES_TO_SETTLE):
             super().plan_if_due(extend=True)
             super().use(batch, super().choose(batch, extend=True))
             self.most_tokens = max(self.most_tokens, batch.tokens)
@@ -139,6 +143,15 @@ class SimulatedPlanner(Planner):
         ]
         return Planned(with_tensors(inputs[: len(tensors)]), packing, inputs[len(tensors) :])
 
+    def _analysis(
+        self, way: Any, findings: Any, deferred: Deferred, batch: RaggedBatch, bucket: Sizes
+    ) -> Any:
+        if bucket.rows * bucket.length**2 > _MAX_MASK_ELEMENTS:
+            raise UnsupportedError(
+                f"the mask of {bucket.rows}×{bucket.length} tokens is too large to analyze"
+            )
+        return super()._analysis(way, findings, deferred, batch, bucket)
+
     def _tape(self, function: Callable[..., Tensor], tensors: list[Tensor]) -> Deferred:
         """Return a tape that calls the function on the tensors, and has its result in slot 0."""
         slots = tuple(-1 - at for at in range(len(tensors)))
@@ -167,10 +180,16 @@ class SimulatedPlanner(Planner):
             with disable_current_modes(), self._simulator:
                 yield
 
+        def with_large_masks(output: Layout, *others: Any) -> bool:
+            is_mask = output.dtype == torch.bool and math.prod(output.size) <= _MAX_MASK_ELEMENTS
+            return is_mask or worth_computing(output, *others)
+
+        worth_computing = values.worth_computing
         modules = (dependence, extension, tokenwise, trial)
         return patched(
             [
                 *((module, "disable_current_modes", only_simulator) for module in modules),
+                (values, "worth_computing", with_large_masks),
                 (extension, "extremes_of", lambda tree: []),
                 (trial, "require_same_values", lambda *_: None),
                 (packed_blocks, "flash_agrees_with_sdpa", _flash_runs),
