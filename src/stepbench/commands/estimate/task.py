@@ -12,12 +12,12 @@ from stepbench.commands.estimate.job import EstimateJob
 from stepbench.commands.estimate.step_run import StepRun
 from stepbench.compat.modules import is_batch_norm
 from stepbench.results.row import Check, Row, Variant
+from stepbench.results.verdict import withhold_verdict
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu, simulate_gpu
 from stepbench.simulator.device.device_mode import GPU
 from stepbench.simulator.device.simulator import Simulator
 from stepbench.simulator.layerdrop import keep_every_layer
-from stepbench.simulator.memory.replay import withhold_verdict
 from stepbench.simulator.time.prediction import predict_time
 from stepbench.spec.job import Outcome
 from stepbench.spec.model_spec import ModelSpec
@@ -145,7 +145,7 @@ def _obstacles(variant: Variant) -> Iterator[str]:
         yield f"the kernels of --optimizer-impl {variant['optimizer_impl']} are not modeled"
     if mode == "step" and kernels.uses_liger(variant):
         yield "--compile step cannot capture Liger's kernels"
-    if mode != "off" and variant["lengths"]:
+    if mode not in ("off", "step") and variant["lengths"]:
         yield "compiled code depends on the shapes that it has seen, which vary with --lengths"
     if mode not in ("off", "blocks") and parallel.has_ranks(variant):
         yield f"--compile {mode} is not modeled with --parallel"

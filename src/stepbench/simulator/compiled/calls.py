@@ -19,6 +19,7 @@ from stepbench.simulator.memory.alloc_trace import Block
 from stepbench.simulator.time.records import OpRecord
 
 _ACCUMULATE_GRAD = 2**64 - 1  # the sequence number of every AccumulateGrad node
+_GUARDS = ("_local_scalar_dense", "equal")  # besides copies, the host syncs that a captured step may have
 _BOUNDARY = OpRecord("", "host")
 
 
@@ -58,10 +59,11 @@ class Calls:
         self._simulator = simulator
         simulator.op_trace.on_record, simulator.is_compiled = self._note, self.is_compiled
         self.may_compile = False  # whether there is compiled code. Until then, nothing is collected
-        self._doubt: str | None = None  # why the compiled step cannot be predicted
+        self.doubt: str | None = None  # why the compiled step cannot be predicted
         self._entries: list[Entry] = []
         self._forward: Graph | None = None
         self._capture: object | None = None
+        self.has_value_guards = False  # whether the latest capture has read a value of the batch
         # The sequence numbers at which calls began and ended, in turn, and each call's graph.
         self._bounds: list[int] = []
         self._calls: list[Graph] = []
@@ -87,7 +89,7 @@ class Calls:
     @contextlib.contextmanager
     def captured(self) -> Iterator[None]:
         """Treat the context as one replay of a CUDA graph."""
-        self._capture = object()
+        self._capture, self.has_value_guards = object(), False
         self._note_boundary()
         try:
             yield
@@ -101,13 +103,16 @@ class Calls:
 
     def cannot_predict(self, reason: str) -> None:
         """Note why the compiled step cannot be predicted. The first reason is kept."""
-        self._doubt = self._doubt or reason
+        self.doubt = self.doubt or reason
 
     def drain(self, events: int) -> list[Entry]:
         """Remove and return the entries, with positions in the latest `events` events of the trace."""
-        if self._doubt:
-            raise Unpredictable(self._doubt)
         entries, self._entries, self._backward = self._entries, [], None
+        graphs = {entry.graph for entry in entries}
+        if any(graph and graph.forward and graph.forward not in graphs for graph in graphs):
+            self.cannot_predict("an update comes between a compiled forward pass and its backward pass")
+        if self.doubt:
+            raise Unpredictable(self.doubt)
         start = self._simulator.alloc_trace.count - events
         return [entry._replace(position=max(entry.position - start, 0)) for entry in entries]
 
@@ -124,12 +129,24 @@ class Calls:
         if not self.may_compile:
             return
         graph = self._forward or self._backward_graph(op)
-        if graph and op.syncs and op.reads and self._simulator.on_gpu(tensors[0]):
-            self.cannot_predict(f"{quoted_caller()} reads a value from the GPU, which is a graph break")
+        if op.syncs and op.reads and self._simulator.on_gpu(tensors[0]):
+            if graph:
+                self.cannot_predict(f"{quoted_caller()} reads a value from the GPU, which is a graph break")
+            elif self._capture:
+                self._note_captured_read(op, tensors[: len(op.reads)])
         blocks = [self._simulator.block_of(tensor) for tensor in tensors]
         offsets = [int(tensor.storage_offset()) for tensor in tensors] if graph else []
         position = self._simulator.alloc_trace.count
         self._entries.append(Entry(op, position, graph, self._capture, blocks, offsets))
+
+    def _note_captured_read(self, op: OpRecord, tensors: Sequence[torch.Tensor]) -> None:
+        """A read of what follows from the batch becomes a guard. Any other rules out the CUDA graph."""
+        self.has_value_guards = True
+        is_branch = op.name == "equal" or (op.name in _GUARDS and tensors[0].dtype == torch.bool)
+        if not all(map(self._simulator.is_certain, tensors)) or (self._simulator.in_model and not is_branch):
+            self.cannot_predict(f"{quoted_caller()} reads a value that a CUDA graph cannot")
+        elif op.kind != "transfer" and op.name not in _GUARDS:
+            self.cannot_predict(f"`{op.name}` waits for the GPU, which a CUDA graph cannot")
 
     def _backward_graph(self, op: OpRecord) -> Graph | None:
         """Return the operator's backward graph. An eager kernel in the middle of one begins another."""

@@ -15,6 +15,7 @@ class Block:
     kind: str = "temporaries"
     stream: Hashable = None
     is_optional: bool = False  # a workspace that its kernel can do without
+    outlives_graph: bool = False  # it stands for a copy that is made outside a CUDA graph's pool
 
 
 class Change(NamedTuple):
@@ -34,6 +35,14 @@ def peak_increase(events: list[Event]) -> int:
     changes = (event for event in events if isinstance(event, Change))
     sizes = (block.size if allocated else -block.size for block, allocated in changes)
     return max(accumulate(sizes, initial=0))
+
+
+def activation_bytes(events: list[Event]) -> int:
+    """Return the bytes of the activations that the first forward pass allocates and keeps."""
+    changes = (event for event in events[: events.index("forward")] if isinstance(event, Change))
+    return sum(
+        block.size for block, is_live in dict(changes).items() if is_live and block.kind == "activations"
+    )
 
 
 class AllocTrace:
