@@ -2,15 +2,16 @@
 
 python benchmarks/step_times.py                   against the steps of h100-steps.jsonl and step-times.jsonl
 python benchmarks/step_times.py --neusight DIR    also against the A100 and L4 steps that NeuSight published
-python benchmarks/step_times.py --record          on a GPU: add its times of TO_RECORD to step-times.jsonl
 
-Run it with torch 2.11 and transformers 5.17, which the steps ran with. The steps of h100-steps.jsonl were in
-view while the models were written, and some are in the host's fit, so they count towards no target.
+Run it with torch 2.11 and transformers 5.17, which the steps ran with. record_steps.py measures more.
+The steps of h100-steps.jsonl, and those marked `in_view`, were seen while the models were written. They count
+towards no target.
 DIR is a checkout of github.com/sitar-lab/NeuSight (MIT).
 """
 
 import argparse
 import json
+import math
 import re
 import statistics
 import sys
@@ -19,44 +20,23 @@ from typing import NamedTuple
 
 from common import Bench, Targets, model_of, options, recorded, table
 
-from stepbench.base.gpus import parse_gpu
 from stepbench.results.row import Row
 
-HERE = Path(__file__).resolve().parent
-BF16 = {"precision": "bf16-true"}
-MOE = {"num_hidden_layers": 4, "hidden_size": 2048, "num_attention_heads": 16, "num_key_value_heads": 4}
-# Steps that keep an H100 busy, beyond those that step-times.jsonl has.
-TO_RECORD = [
-    *(("qwen3-0.6b", {"batch": 4, "seq": 2048, **more}) for more in ({}, BF16, {"checkpointing": "on"})),
-    ("qwen3-0.6b", {"batch": 8, "seq": 2048, "kernels": "liger"}),
-    ("smollm2-135m", {"batch": 16, "seq": 2048}),
-    ("smollm2-135m", {"batch": 8, "seq": 1024, "precision": "tf32"}),
-    ("llama-3-8b", {"batch": 2, "seq": 2048, "train": "lora:16", **BF16}),
-    ("llama-3-8b", {"batch": 4, "seq": 2048, "train": "lora:16", "quantize": "nf4", "checkpointing": "on"}),
-    ("tinyllama", {"batch": 1, "seq": 16384, "set": {"max_position_embeddings": 16384}, **BF16}),
-    ("tinyllama", {"batch": 4, "seq": 2048, "attention": "sdpa:flash", "accumulate": 2, "clip": 1}),
-    ("tinyllama", {"batch": 4, "seq": 2048, "padding": 0.3, "optimizer": "muon"}),
-    ("hf:ModernBertForMaskedLM", {"batch": 32, "seq": 1024}),
-    ("hf:RobertaForSequenceClassification", {"batch": 128, "seq": 256, "padding": 0.2}),
-    ("hf:BartForConditionalGeneration", {"batch": 32, "seq": 512}),
-    ("hf:OPTForCausalLM", {"batch": 16, "seq": 2048}),
-    ("hf:WhisperForConditionalGeneration", {"batch": 128, "seq": 128}),
-    ("hf:MixtralForCausalLM", {"batch": 8, "seq": 1024, "set": MOE | {"intermediate_size": 4096}, **BF16}),
-    ("hf:Qwen3MoeForCausalLM", {"batch": 8, "seq": 2048, "set": MOE | {"num_experts": 64}, **BF16}),
-    ("hf:Qwen2MoeForCausalLM", {"batch": 8, "seq": 1024, "set": MOE | {"num_experts": 16}, **BF16}),
-    ("hf:OlmoeForCausalLM", {"batch": 8, "seq": 1024, "set": MOE | {"intermediate_size": 1024}, **BF16}),
-    ("clip", {"batch": 512}),
-    ("dit-xl", {"batch": 64}),
-    ("sd-1.5", {"batch": 16}),
-    *((f"timm:{name}", {"batch": 256}) for name in ("resnet50", "convnext_tiny", "efficientnet_b0", "vgg16")),
-    *((f"timm:{name}_224", {"batch": 256}) for name in ("swin_tiny_patch4_window7", "deit_small_patch16")),
-]
+BUSY = 0.9  # the share of a step in which kernels run, if the GPU binds it
 
 
 class Judged(NamedTuple):
     name: str
     row: Row
     measured_ms: float
+    kernel_ms: float | None = None
+
+    @property
+    def bound_by(self):
+        """By the measured time of its kernels if that was recorded, and else by its prediction."""
+        if self.kernel_ms is None:
+            return self.row.prediction.bound_by
+        return "gpu" if self.kernel_ms >= BUSY * self.measured_ms else "launches"
 
     @property
     def error(self):
@@ -102,13 +82,13 @@ def judge(bench, title, cases):
         name = case.get("name") or f"{case['model']} {flags}"
         if not row.step_ms:
             sys.exit(f"{name} has no prediction: {row.reason or row.warnings}")
-        judged.append(Judged(name, row, case["step_ms"]))
+        judged.append(Judged(name, row, case["step_ms"], case.get("kernel_ms")))
     print(f"\n{title}")
     table(
         ["GPU", "step", "bound by", "measured ms", "error", "interval", ""],
         [
             [
-                *(step.row.gpu, step.name, step.row.prediction.bound_by, f"{step.measured_ms:.1f}"),
+                *(step.row.gpu, step.name, step.bound_by, f"{step.measured_ms:.1f}"),
                 *(f"{step.error:+.1%}", f"{step.row.step_ms.low:.1f} to {step.row.step_ms.high:.1f}"),
                 "" if step.is_held else "outside",
             ]
@@ -124,9 +104,8 @@ def percent(summary, figures):
 
 
 def report(steps):
-    """A step counts as bound by what its prediction names, since the GPU's idle time was not recorded."""
     targets = Targets()
-    launch_bound = [step for step in steps if step.row.prediction.bound_by == "launches"]
+    launch_bound = [step for step in steps if step.bound_by == "launches"]
     gpu_bound = [step for step in steps if step not in launch_bound]
     h100, h200 = ([step for step in gpu_bound if step.row.gpu == gpu] for gpu in ("h100", "h200"))
     published = [step for step in steps if step.row.gpu.startswith(("a100", "l4"))]
@@ -142,38 +121,44 @@ def report(steps):
     targets.add("their worst error", percent(max, [step.error for step in h100]), "at most", 15, "%")
     widths = [step.width for step in h100]
     targets.add("their median interval", percent(statistics.median, widths), "at most", 12, "%")
+    targets.add(
+        "those within 12%", percent(statistics.fmean, [w <= 0.12 for w in widths]), "at least", 100, "%"
+    )
     targets.add("their widest interval", percent(max, widths), "at most", 12, "%")
     held = percent(statistics.fmean, [step.is_held for step in steps])
     targets.add(f"of {len(steps)} intervals, those that hold the measured time", held, "at least", 90, "%")
     return targets.report()
 
 
-def record(bench):
-    for model, flags in TO_RECORD:
-        results = bench.run_grid(model, rounds=1, **flags)
-        (row,) = results.rows
-        print(model, flags, row.reason or row.step_ms, flush=True)
-        if row.step_ms:
-            gpu, ms = parse_gpu(results.environment["device_name"]), round(row.step_ms.median, 1)
-            with (HERE / "step-times.jsonl").open("a") as file:
-                print(json.dumps({"gpu": gpu, "model": model, "options": flags, "step_ms": ms}), file=file)
+def summarize(title, steps):
+    errors, held = [step.error for step in steps], sum(step.is_held for step in steps)
+    median, worst = percent(statistics.median, errors), percent(max, errors)
+    print(
+        f"\n{len(steps)} {title}: median error {median:.1f}%, worst {worst:.1f}%. The interval holds {held}."
+    )
+
+
+def with_host_speed(cases):
+    """Those cases that wait for a host whose speed was measured, each with `--host-speed`."""
+    waiting = (case for case in cases if case.get("kernel_ms", math.inf) < BUSY * case["step_ms"])
+    return [case | {"options": case["options"] | {"host_speed": case["host_speed"]}} for case in waiting]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--neusight", type=Path, metavar="DIR")
-    parser.add_argument("--record", action="store_true")
     args = parser.parse_args()
-    seen = [case for case in recorded("h100-steps") if case["status"] == "ok"]
+    seen = [
+        case | {"gpu": "h100", "options": options(case)}
+        for case in recorded("h100-steps")
+        if case["status"] == "ok"
+    ]
+    seen += [case for case in recorded("step-times") if case.get("in_view")]
+    held_out = [case for case in recorded("step-times") if not case.get("in_view")]
     with Bench() as bench:
-        if args.record:
-            return record(bench)
-        judge(
-            bench,
-            "Steps that were in view",
-            [{**case, "gpu": "h100", "options": options(case)} for case in seen],
-        )
-        steps = judge(bench, "Held-out steps", recorded("step-times"))
+        for title, cases in (("steps in view", seen), ("steps with --host-speed", with_host_speed(held_out))):
+            summarize(title, judge(bench, title.capitalize(), cases))
+        steps = judge(bench, "Held-out steps", held_out)
         if args.neusight:
             steps += judge(bench, "Published steps", neusight_steps(args.neusight))
     return report(steps)

@@ -37,8 +37,7 @@ SOURCES = {
 }
 H100_COPY_GB_PER_S = 3020
 H100 = GPUS["h100"]
-# Where a fit starts: (fixed µs, cycles, a block's cycles). A type of kernel that no sample has keeps these.
-# The file marks it with "samples": 0.
+# Where a fit starts: (fixed µs, cycles, a block's cycles).
 START = {
     "vectorized": (1.5, 0.2),
     "transcendental": (1.5, 0.4),

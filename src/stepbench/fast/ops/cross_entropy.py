@@ -74,7 +74,9 @@ def linear_cross_entropy(
         return losses.new_zeros(rows).index_copy(0, picked, losses) if kept < rows else losses
 
 
-def _chunk_rows(rows: int, weight: Tensor, dtype: torch.dtype, trained: bool, saves_memory: bool = False) -> int:
+def _chunk_rows(
+    rows: int, weight: Tensor, dtype: torch.dtype, trained: bool, saves_memory: bool = False
+) -> int:
     """The size of the fewest chunks that are small enough.
 
     Each chunk reads and writes a trained weight's whole gradient in fp32. So those chunks are larger, and

@@ -45,7 +45,9 @@ def find_head(modules: Sequence[nn.Module]) -> nn.Linear | None:
 class Head:
     """Makes the last linear layer return lazy logits during one pass, and notes what became of them."""
 
-    def __init__(self, layer: nn.Linear, gradients: Gradients | None, capacity: RowsFor, saves_memory: bool) -> None:
+    def __init__(
+        self, layer: nn.Linear, gradients: Gradients | None, capacity: RowsFor, saves_memory: bool
+    ) -> None:
         self.layer, self.gradients, self.capacity = layer, gradients, capacity
         self.saves_memory = saves_memory
         self.fused = self.came_first = False

@@ -175,7 +175,10 @@ class Lowering:
             for access, operand in zip(reads, op.reads, strict=True):
                 source = self._read([access])
                 if operand != access.operand:
-                    source = {self._map(source, Value(operand.nbytes), operand.numel, False): operand.nbytes}
+                    key = (self._graph, "padded", *source, access.offset, operand.nbytes)
+                    if key not in self._computed:  # its transpose has the same padded buffer
+                        self._computed[key] = self._map(source, Value(operand.nbytes), operand.numel, False)
+                    source = {self._computed[key]: operand.nbytes}
                 inputs |= source
         values = [self._write(access, inputs, in_place=True) for access in writes]
         self.nodes.append(Node("extern", self._graph, op, inputs, values, workspaces=workspaces))
@@ -260,6 +263,5 @@ _RULES: dict[str, Callable[[Lowering, list[_Access], list[_Access]], None]] = {
     "nll_loss_forward": Lowering._nll_loss,
     "nll_loss_backward": Lowering._without_self,
     "max_pool2d_with_indices": Lowering._max_pool,
-    "max_pool2d_with_indices_backward": Lowering._without_self,
     "_foreach_copy": Lowering._foreach_copy,
 }

@@ -47,7 +47,9 @@ def rewrite(
     for index, entry in enumerate(eager.items):
         if isinstance(entry, Entry) and entry.graph and entry.op.kind not in ("host", "module"):
             lowering.add(entry, eager.workspaces[index])
-    buffers = _Buffers(partition(lowering.finish(), eager.allocated), torch.cpu.current_stream())
+    buffers = _Buffers(
+        partition(lowering.finish(), eager.allocated), eager.unread, torch.cpu.current_stream()
+    )
     order = list(_in_compiled_order(eager, buffers))
     operators = {id(entry.op): list[OpRecord]() for entry in entries} | _operators(order)
     phases = [p._replace(ops=[new for op in p.ops for new in operators.get(id(op), [op])]) for p in phases]
@@ -75,6 +77,7 @@ class _Eager:
         self.workspaces: defaultdict[int, list[int]] = defaultdict(list)  # by the operator's index
         self.dropped: set[Block] = set()  # these allocations do not happen, or are made anew
         self.held_by_autograd: set[Block] = set()  # freed by a backward graph's eager nodes
+        self.unread: set[Block] = set()  # floats that a graph writes, and nothing outside it reads
         self._find_lifetimes(self._find_uses())
 
     def _find_uses(self) -> set[Block]:
@@ -90,9 +93,12 @@ class _Eager:
                     continue
                 if graph and block not in used and block in self.allocated and at >= len(entry.op.reads):
                     self.born[block] = graph
+                    is_float = entry.op.writes[at - len(entry.op.reads)].dtype.is_floating_point
+                    self.unread |= {block} if is_float else set()
                 elif (home := self.born.get(block, graph)) is not graph:
                     is_saved = graph and home and graph.is_backward and not home.is_backward
                     self.escaping |= set() if is_saved else {block}
+                    self.unread -= set() if is_saved else {block}
                 used.add(block)
         return used
 
@@ -129,8 +135,8 @@ def _is_free(item: _Item) -> bool:
 class _Buffers:
     """Fuses each graph, and gives every value that reaches memory a block."""
 
-    def __init__(self, graphs: dict[Graph, list[Node]], stream: Hashable) -> None:
-        self._stream = stream
+    def __init__(self, graphs: dict[Graph, list[Node]], unread: set[Block], stream: Hashable) -> None:
+        self._unread, self._stream = unread, stream
         self.made: set[Block] = set()
         self._blocks: dict[Value, Block] = {}
         self._kernels: dict[Graph, list[fusion.Kernel]] = {}
@@ -155,7 +161,11 @@ class _Buffers:
         yield _Launch(
             OpRecord(_REPLAY if graph.is_replayed else _CALL, "host", {"inputs": len(inputs)}), (), replay
         )
-        copies = self._copied_gradients(graph.forward) if graph.is_replayed and graph.forward else []
+        outputs = self._seen_outside(graph.forward) if graph.forward else []
+        # Autograd makes zeros for the gradient of an output that has none, such as the logits beside a loss.
+        zeros = self._like([block for block in outputs if block in self._unread])
+        yield _Launch(_filling(zeros), zeros, None if graph.is_replayed else replay)
+        copies = self._like(outputs) if graph.is_replayed else []  # a CUDA graph reads fixed buffers
         yield _Launch(None, copies, replay)
         for kernel in kernels:
             node = kernel.nodes[0]
@@ -167,14 +177,17 @@ class _Buffers:
                 yield _Launch(op, blocks, replay, node.workspaces)
         results = (value for kernel in kernels for value in kernel.writes if value in self._outputs)
         kept = [*results, *(() if graph.is_backward else inputs)]
-        yield _Launch(None, [*map(self._block, kept), *copies], replay)
+        yield _Launch(None, [*map(self._block, kept), *copies, *zeros], replay)
 
-    def _copied_gradients(self, forward: Graph) -> list[Block]:
-        """Return the fixed buffers from which a CUDA graph reads the gradients of the forward's outputs."""
-        written = (value for kernel in self._kernels.get(forward, ()) for value in kernel.writes)
-        copies = [Block(value.nbytes, "", stream=self._stream) for value in written if value.block]
-        self.made.update(copies)
-        return copies
+    def _seen_outside(self, graph: Graph) -> list[Block]:
+        written = (value for kernel in self._kernels.get(graph, ()) for value in kernel.writes)
+        return [value.block for value in written if value.block and not value.overwrites]
+
+    def _like(self, blocks: Sequence[Block]) -> list[Block]:
+        """Return a new block of each one's size."""
+        made = [Block(block.size, "", stream=self._stream) for block in blocks]
+        self.made.update(made)
+        return made
 
     def _block(self, value: Value) -> Block:
         return value.block or self._blocks[value]
@@ -215,6 +228,11 @@ def _records(kernel: fusion.Kernel) -> Iterator[OpRecord]:
     yield record(list(kernel.reads.values()), written)
     if reduction and not reduction.by_row:
         yield record(written, written)
+
+
+def _filling(blocks: Sequence[Block]) -> OpRecord | None:
+    written = _flat(sum(block.size for block in blocks))
+    return OpRecord("zero_", "kernel", {}, (), (written,)) if blocks else None
 
 
 def _flat(nbytes: int) -> Operand:

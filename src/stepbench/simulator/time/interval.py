@@ -12,13 +12,13 @@ from stepbench.base.gpus import GPUS, Datasheet
 from stepbench.results.row import Timing
 
 # The host's time against the reference host's, on a quick and on a slow one.
-_ANY_HOST, _KNOWN_HOST = (0.65, 2.0), (0.85, 1.2)
+_ANY_HOST, _KNOWN_HOST = (0.65, 1.6), (0.8, 1.25)
 # Relative errors of the sum of a step's kernels.
-_BY_GPU, _WITH_MEASURED_KERNELS, _WITH_A_DATASHEET = {GPUS["h100"]: 0.09, GPUS["h200"]: 0.12}, 0.25, 0.35
+_BY_GPU, _WITH_MEASURED_KERNELS, _WITH_A_DATASHEET = {GPUS["h100"]: 0.08, GPUS["h200"]: 0.09}, 0.25, 0.35
 # Nine in ten of llm-foundry's runs are inside the interval with this further factor on the slow side.
 WITH_RANKS = 1.25
 # The error that is added for a step that consists only of kernels of this kind.
-_LESS_CERTAIN = {"convolution": 0.7, "unmeasured": 0.4, "compiled": 0.15}
+_LESS_CERTAIN = {"convolution": 0.15, "fp32 convolution": 0.7, "library": 0.2, "compiled": 0.15}
 
 
 def host_scales(host_speed: float | None) -> tuple[float, float, float]:

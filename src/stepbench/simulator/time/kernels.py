@@ -5,6 +5,7 @@ import re
 from stepbench.base.gpus import Datasheet
 from stepbench.simulator.time import attention, convolution, matmul, memory_bound
 from stepbench.simulator.time.records import OpRecord
+from stepbench.simulator.time.roofline import precision_of
 
 _PCIE_BYTES_PER_S = 25e9  # PCIe 4.0 with pinned memory
 _GAP_S = 1.4e-6  # between two kernels outside a CUDA graph: the median in 35 traces of an H100
@@ -34,13 +35,11 @@ def family(op: OpRecord) -> str | None:
 
 def certainty(op: OpRecord) -> str:
     """Return the kind of kernel by which `interval` judges how well the operator's time is known."""
-    if op.launcher != "eager" and "convolution" not in op.name:
+    if family(op) == "convolution":
+        return "fp32 convolution" if precision_of(op) in ("fp32", "fp64") else "convolution"
+    if op.launcher != "eager":
         return "compiled"
-    if "::" in op.name or "grouped_mm" in op.name:
-        return "unmeasured"
-    if (name := family(op)) == "memory-bound" and not memory_bound.is_measured(op):
-        return "unmeasured"
-    return name or ""
+    return "library" if "::" in op.name or "grouped_mm" in op.name else ""
 
 
 def why_unknown(op: OpRecord) -> str | None:

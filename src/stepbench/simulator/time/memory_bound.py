@@ -27,12 +27,6 @@ def seconds(op: OpRecord, gpu: Datasheet) -> float:
     return sum(_cached_seconds(launch, gpu) for launch in launches(op))
 
 
-def is_measured(op: OpRecord) -> bool:
-    """Whether the coefficients of the operator's main kernel are fitted to measurements."""
-    main = max(launches(op), key=lambda launch: launch.nbytes)
-    return bool(fitted.coefficients("memory_bound")["kernels"][main.kernel]["samples"])
-
-
 def stream_seconds(nbytes: float, gpu: Datasheet) -> float:
     """Return the time of one vectorized kernel that reads and writes this many bytes."""
     return _cached_seconds(Launch("vectorized", 0, nbytes), gpu)
