@@ -65,6 +65,9 @@ if __name__ == "__main__":
     model = make_model().cuda()
     if "prints" in modes:
         model.lm_head.register_forward_hook(lambda *_: print("a graph break"))
+    if "counts" in modes:
+        model.model.layers[0].mlp.calls = []
+        model.model.layers[0].mlp.register_forward_hook(lambda mlp, *_: mlp.calls.append(1))
     if "trainer" in modes:
         arguments = transformers.TrainingArguments(
             tempfile.mkdtemp(), per_device_train_batch_size=BATCH, bf16=True, remove_unused_columns=False

@@ -41,6 +41,7 @@ def test_a_scripts_own_compile_has_the_figures_of_the_built_step(script, estimat
         ("default+ragged", "off", "the shapes that it has seen"),
         ("max-autotune", "off", "mode='max-autotune'"),
         ("reads", "step", "(`print(loss.item())`) reads a value"),
+        ("counts", "step", "the step changes `blocks"),
         ("ragged+own-loss", "step", "uses an output at each position"),
         ("reduce-overhead", "step", "keeps CUDA graphs beside those of boost"),
     ],

@@ -7,5 +7,6 @@
   see to it that evaluation is among that, and `later_changes` says what may still come. They read `own_code`.
 - `typical` chooses the batches to time, `updates` records their operators, `mean_step` weights those, and
   `timing` gives the row its prediction.
+- `boosted` puts the script under `boost`, with the engine of `boosted_engine`.
 - `phases` labels the allocations, and `answer` turns them into the row.
 """

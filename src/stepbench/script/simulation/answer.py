@@ -89,7 +89,7 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
     if is_compiled:
         # From an emptied cache after the second update, in which `boost` captures here.
         start = _end_of_second_update(seen, events)
-        later = replay.Recording(events[:start], [], events[start:])
+        later = replay.Recording(events[:start], [], events[start:], repeats=0)
         memory, fits = replay.estimate_memory(later, target, CONTEXT_BYTES)
         row.observed["steady_memory"] = {
             "peak_bytes": memory.peak_bytes,

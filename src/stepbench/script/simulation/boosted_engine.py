@@ -35,7 +35,7 @@ from stepbench.runtime.state.undo import host_random_state
 from stepbench.runtime.user_code import package_of
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu
-from stepbench.simulator.memory.alloc_trace import Block
+from stepbench.simulator.memory.alloc_trace import EMPTY_CACHE, Block
 from stepbench.simulator.time.host import PYTHON
 from stepbench.worker.steps.simulated_passes import SimulatedPasses
 from stepbench.worker.steps.simulated_planner import Planned, SimulatedPlanner
@@ -43,7 +43,7 @@ from stepbench.worker.steps.simulated_planner import Planned, SimulatedPlanner
 GiveUp = Callable[[str], NoReturn]
 # The real engine's Python in a pass: its fixed part, that of `unpad`, and the guard of each module and
 # parameter. benchmarks/boost_host.py measures them, for a host whose calibration loop takes 1 ms.
-_PASS_S, _UNPAD_S, _MEMBER_S = 1.2e-3, 0.65e-3, 1.8e-6
+_PASS_S, _UNPAD_S, _MEMBER_S = 1.22e-3, 0.54e-3, 1.5e-6
 
 
 class SimulatedEngine(ScriptEngine):
@@ -165,7 +165,8 @@ class SimulatedEngine(ScriptEngine):
             state = PythonState(torch.device("cpu"), {"blocks": self.fwd_bwd.compiled_modules})
         yield
         with self._simulator.paused():
-            if changed := state.change():
+            # The snapshot also has any global whose name the blocks' code has, which the script may set.
+            if changed := next((name for name, _ in state.changes() if name.startswith("blocks")), None):
                 self._give_up(f"the step changes `{changed}`, so boost may not compile its blocks")
 
     def _plan(self, module: nn.Module, args: Sequence[Any], kwargs: Any) -> Planned:
@@ -208,6 +209,8 @@ class SimulatedEngine(ScriptEngine):
         with self._open, self._busy():
             outcome = finish(loss, None, no_mark)
         self._open, self._is_packed, self._copies = None, False, []
+        if not self.passes:  # as around a capture
+            self._simulator.alloc_trace.events.append(EMPTY_CACHE)
         with torch.no_grad():
             self._copies = list(torch._foreach_mul(copied, 1)) if copied else []
             for block in filter(None, map(self._simulator.block_of, outcome.gradients.values())):

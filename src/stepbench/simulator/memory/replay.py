@@ -27,6 +27,7 @@ class Recording(NamedTuple):
     building: list[Event]
     first_step: list[Event]
     steady_step: list[Event]
+    repeats: int = _MORE_STEPS  # of the steady step
 
 
 def estimate_memory(recording: Recording, target: Target, overhead: int) -> tuple[Memory, Fits | None]:
@@ -87,7 +88,7 @@ def _reserved(recording: Recording, limit: float) -> int:
     step = recording.steady_step
     changes = Counter(event.block for event in step if isinstance(event, Change))
     repeatable = [event for event in step if isinstance(event, Change) and changes[event.block] == 2]
-    return _play(_built(recording, limit), [*recording.first_step, *step, *repeatable * _MORE_STEPS])
+    return _play(_built(recording, limit), [*recording.first_step, *step, *repeatable * recording.repeats])
 
 
 def _at_peak(recording: Recording) -> Memory:
@@ -98,12 +99,13 @@ def _at_peak(recording: Recording) -> Memory:
     peaks: dict[str, tuple[int, int]] = {}  # by phase: the bytes, and the number of changes up to there
     peak = allocator.allocated, 0
     for event in step:
-        if isinstance(event, str):
+        if isinstance(event, str) and event != EMPTY_CACHE:
             peaks[event] = max(peaks.get(event, peak), peak, key=lambda found: found[0])
             peak = allocator.allocated, len(changes)
             continue
         _play(allocator, [event])
-        changes.append((event.block, allocator.size_of(event.block) if event.allocated else 0))
+        if isinstance(event, Change):
+            changes.append((event.block, allocator.size_of(event.block) if event.allocated else 0))
         if allocator.allocated > peak[0]:
             peak = allocator.allocated, len(changes)
 
