@@ -1,4 +1,4 @@
-"""Private parts of transformers' quantizers and of torchao's float8 training."""
+"""Private parts of transformers' quantizers, of bitsandbytes and of torchao's float8 training."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 FP8_MATMUL_NODE = "matmul_with_hp_or_float8_args"
+LINEAR_4BIT = "bitsandbytes::gemm_4bit"  # like `F.linear`, on the last dimension of args[0]
 
 
 def quantizes(model: Any, skipped: list[str] | None) -> Callable[[str], bool]:

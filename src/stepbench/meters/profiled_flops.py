@@ -14,6 +14,7 @@ from typing import Any
 from torch.autograd.profiler import record_function
 
 from stepbench.compat.autograd_graph import nodes_below
+from stepbench.compat.low_precision import LINEAR_4BIT
 from stepbench.meters.needed_gradients import needed_gradients, of_attention, of_linear
 
 _NEEDED = "stepbench::needed gradients "  # then a 0 or a 1 for each input of the running node
@@ -26,7 +27,6 @@ _FUSED_ATTENTION = re.compile(r"_scaled_dot_product_(flash|efficient|cudnn)_atte
 _OPAQUE = re.compile(r"triton_tem|flex_attention|FlexAttention|flash_attn|aten::(_cudnn|mkldnn|miopen)_rnn")
 _DTYPES = {"double": "fp64", "float": "fp32", "c10::BFloat16": "bf16", "c10::Half": "fp16"}
 _DTYPES |= dict.fromkeys(("c10::Float8_e4m3fn", "c10::Float8_e5m2"), "fp8")
-_LINEAR_4BIT = "bitsandbytes::gemm_4bit"
 
 
 @dataclass
@@ -87,7 +87,7 @@ def counted_operators(events: Iterable[Any]) -> Iterator[Counted]:
         # then has a sequence number, though the operators within a custom autograd function have none.
         if in_backward and event.sequence_nr() >= 0 and not event.fwd_thread_id():
             recomputing_until[thread] = max(end, recomputing_until.get(thread, 0))
-        if name.startswith(("aten::", _LINEAR_4BIT)) and (
+        if name.startswith(("aten::", LINEAR_4BIT)) and (
             found := _count(name := name.removeprefix("aten::"), event, needed)
         ):
             dtype = _DTYPES.get(event.dtypes()[_MATMULS.get(name, 0)], "other")
@@ -113,7 +113,7 @@ def _count(name: str, event: Any, needed: Sequence[bool] | None) -> tuple[int, t
         groups = left[0] if len(left) == len(right) == 3 else 1
         flops = 2 * groups * math.prod(sizes := (*left[-2:], right[-1]))
         return of_linear(flops, needed) if needed else flops, sizes
-    if name == _LINEAR_4BIT:
+    if name == LINEAR_4BIT:
         (*leading, inputs), (outputs, _) = event.shapes()[0], event.concrete_inputs()[2]
         return 2 * math.prod(sizes := (math.prod(leading), inputs, outputs)), sizes
     if _FUSED_ATTENTION.match(name):

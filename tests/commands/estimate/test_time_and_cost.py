@@ -16,6 +16,7 @@ from stepbench.commands.tune.search.executor import Executor
 from stepbench.report.figures.bar_figures import phase_figure, sections_of
 from stepbench.report.figures.cost import cost_figure
 from stepbench.report.labels import Labels
+from stepbench.script.simulation import typical
 from stepbench.spec.settings import Settings
 from stepbench.study import grid
 from stepbench.study.probe import probe
@@ -131,6 +132,16 @@ def test_a_scripts_time_is_for_its_typical_batches_and_not_its_largest(estimate)
     # Its examples have up to 64 tokens, but for one of 512 in about every 30th batch.
     assert 0.11 < row.prediction.kernel_ms["matmul"] / largest.prediction.kernel_ms["matmul"] < 0.2
     assert row.samples_per_step == pytest.approx(2001 / 32, rel=0.03) and row.duration_s
+
+
+def test_a_short_last_batch_is_not_typical_though_it_holds_the_longest_example():
+    batches = [
+        *(torch.ones(64, 60 + at % 5, dtype=torch.long) for at in range(31)),
+        torch.ones(17, 512).long(),
+    ]
+    batches[7] = torch.ones(64, 512, dtype=torch.long)
+    found = typical.sample(torch.utils.data.DataLoader(batches, batch_size=None), batches[7], seconds=5)
+    assert [len(batch) for batch in found.batches] == [64] * 4
 
 
 def test_tune_predicts_its_configs_side_by_side(launcher):

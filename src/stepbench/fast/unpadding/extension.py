@@ -23,6 +23,7 @@ from torch import Tensor
 
 from stepbench.base.errors import UnsupportedError
 from stepbench.compat.dispatch import TorchDispatchMode, arguments_by_name, disable_current_modes, written
+from stepbench.compat.low_precision import LINEAR_4BIT
 from stepbench.compat.pytree import tree_leaves, tree_map_only
 from stepbench.fast.unpadding import operators as ops
 from stepbench.fast.unpadding.views import ViewNotes
@@ -168,7 +169,7 @@ class ExtensionMode(TorchDispatchMode):
                 left.ndim - 1 not in self._growth[id(left)] or 0 in (self._fill(left), self._fill(right))
             )
             return None
-        if func.name() == ops.LINEAR_4BIT:
+        if func.name() == LINEAR_4BIT:
             _require(args[0].ndim - 1 not in self._growth[id(args[0])])
             return None
         if name == "repeat":

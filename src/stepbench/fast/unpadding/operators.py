@@ -24,7 +24,6 @@ MATMULS = _names("addmm baddbmm bmm mm")
 NORMS = _names("native_layer_norm _fused_rms_norm")  # over the last dimensions, whose sizes are args[1]
 LOOKUPS = _names("embedding gather index index_select")  # in args[0]
 NLL_LOSSES = _names("nll_loss_forward nll_loss2d_forward")
-LINEAR_4BIT = "bitsandbytes::gemm_4bit"  # like `F.linear`, on the last dimension of args[0]
 PRODUCTS = _names("mul bitwise_and logical_and")  # zero if either operand is
 
 

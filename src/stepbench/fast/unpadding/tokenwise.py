@@ -20,6 +20,7 @@ from torch.nn import functional
 from stepbench.base.errors import UnsupportedError
 from stepbench.compat import hf
 from stepbench.compat.dispatch import TorchDispatchMode, disable_current_modes, op_name
+from stepbench.compat.low_precision import LINEAR_4BIT
 from stepbench.compat.pytree import tree_leaves
 from stepbench.compat.tensors import version
 from stepbench.fast.ops.packing import gather_positions, has_positions, is_mask, map_arguments
@@ -171,7 +172,7 @@ class _TokenwiseMode(TorchDispatchMode):
         if not outputs or None in dims.values():
             return False
         if not (name := ops.name_of(func)):
-            return func.name() == ops.LINEAR_4BIT and len(inputs) == 1 and inputs[0] is args[0]
+            return func.name() == LINEAR_4BIT and len(inputs) == 1 and inputs[0] is args[0]
         if not inputs:
             return name in ops.FACTORIES or name == "expand"
         if ops.is_elementwise(func) or name in _SAFE_BY_SHAPE:

@@ -35,6 +35,8 @@ _MOST_BATCHES, _MOST_KEPT_ELEMENTS = 8192, 2**26
 _FEWEST_KEPT, _FIRST = 16, 64
 _SAME = 0.005  # sizes within this share count as equal
 _EXCHANGES = 8
+# How much a miss counts. The rows give the samples in a step, and pairs of tokens only a part of its time.
+_WEIGHTS = {"rows": 10, "pairs": 0.5}
 
 Sizes = Counter[tuple[str, str]]  # by field and measure
 
@@ -100,9 +102,13 @@ def _random_indices(loader: Any, deadline: float) -> list[Any] | None:
     return random.Random(0).sample(found, min(len(found), _MOST_BATCHES))
 
 
+def _keys(measured: list[Sizes]) -> list[tuple[str, str]]:
+    return list(dict.fromkeys(key for sizes in measured for key in +sizes))
+
+
 def _table(measured: list[Sizes]) -> np.ndarray:
     """Return the sizes as [batches, measures], each as a multiple of its mean."""
-    keys = list(dict.fromkeys(key for sizes in measured for key in +sizes))
+    keys = _keys(measured)
     table = np.array([[sizes[key] for key in keys] or [1] for sizes in measured], float)
     return table / table.mean(0)  # type: ignore[no-any-return]
 
@@ -132,13 +138,13 @@ def _draws(loader: Any, indices: list[Any] | None, deadline: float) -> Iterator[
 
 
 def _choose(table: np.ndarray, elements: list[int]) -> list[int]:
-    """Return the rows of the table, one of each part, whose mean is nearest to 1."""
+    """Return the rows of the table, one of each part, whose mean is nearest to 0."""
     order = np.repeat(np.argsort(elements, kind="stable"), COUNT if len(table) < _FEWEST_KEPT else 1)
     parts = np.array_split(order, COUNT)
     chosen = [int(part[np.square(table[part] - table[part].mean(0)).sum(1).argmin()]) for part in parts]
     for at in list(reversed(range(COUNT))) * _EXCHANGES:
         others = table[chosen].sum(0) - table[chosen[at]]
-        misses = np.square((others + table[parts[at]]) / COUNT - 1).sum(1)
+        misses = np.square((others + table[parts[at]]) / COUNT).sum(1)
         chosen[at] = int(parts[at][misses.argmin()])
     return chosen
 
@@ -162,7 +168,8 @@ def sample(loader: Any, largest: Any, seconds: float) -> Typical | None:
     if not measured:
         return None
     table = _table(measured)
-    chosen = _choose(table[: len(kept)], [size.elements for size, _ in kept])
+    weights = [_WEIGHTS.get(measure, 1) for _, measure in _keys(measured)] or [1]
+    chosen = _choose((table[: len(kept)] - 1) * weights, [size.elements for size, _ in kept])
     is_whole = indices is not None and len(measured) == len(indices) < _MOST_BATCHES
     with contextlib.suppress(TypeError):
         is_whole |= indices is None and len(measured) == len(loader)

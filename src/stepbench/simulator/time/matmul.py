@@ -3,6 +3,7 @@
 import math
 
 from stepbench.base.gpus import Datasheet
+from stepbench.compat.low_precision import LINEAR_4BIT
 from stepbench.simulator.time.gemm import ALIGNED, gemm_seconds, has_own_fit
 from stepbench.simulator.time.memory_bound import stream_seconds
 from stepbench.simulator.time.records import Operand, OpRecord
@@ -17,7 +18,7 @@ _GROUP_TILE = 128  # rows, in the grouped kernel
 
 def seconds(op: OpRecord, gpu: Datasheet) -> float:
     """Return the time of the operator's kernels."""
-    if op.name == "bitsandbytes::gemm_4bit":
+    if op.name == LINEAR_4BIT:
         return _four_bit(op, gpu)
     names = next((pair for pair in _MATRICES if all(_is_matrix(op.arguments.get(key)) for key in pair)), None)
     if names is None:
