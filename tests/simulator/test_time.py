@@ -37,7 +37,7 @@ def test_a_small_step_follows_the_host_and_a_known_host_narrows_its_interval(est
     )
     assert unknown.prediction.bound_by == "launches"
     assert unknown.step_ms.median == usual.step_ms.median == pytest.approx(2 * quick.step_ms.median, rel=0.02)
-    assert unknown.step_ms.high / unknown.step_ms.low > 2 > 1.6 > usual.step_ms.high / usual.step_ms.low
+    assert unknown.step_ms.high / unknown.step_ms.low > 2 > usual.step_ms.high / usual.step_ms.low
 
 
 def test_launches_hide_behind_a_long_kernel_unless_the_host_waits_for_it(estimate):

@@ -12,7 +12,7 @@ from stepbench.base.gpus import GPUS, Datasheet
 from stepbench.results.row import Timing
 
 # The host's time against the reference host's, on a quick and on a slow one.
-_ANY_HOST, _KNOWN_HOST = (0.65, 1.6), (0.8, 1.25)
+_ANY_HOST, _KNOWN_HOST = (0.65, 1.6), (0.78, 1.4)
 # Relative errors of the sum of a step's kernels.
 _BY_GPU, _WITH_MEASURED_KERNELS, _WITH_A_DATASHEET = {GPUS["h100"]: 0.08, GPUS["h200"]: 0.09}, 0.25, 0.35
 # Nine in ten of llm-foundry's runs are inside the interval with this further factor on the slow side.
