@@ -68,6 +68,8 @@ if __name__ == "__main__":
     if "counts" in modes:
         model.model.layers[0].mlp.calls = []
         model.model.layers[0].mlp.register_forward_hook(lambda mlp, *_: mlp.calls.append(1))
+    if "draws" in modes:
+        model.lm_head.register_forward_hook(lambda _, args, logits: logits if torch.rand([]) < 2 else None)
     if "trainer" in modes:
         arguments = transformers.TrainingArguments(
             tempfile.mkdtemp(), per_device_train_batch_size=BATCH, bf16=True, remove_unused_columns=False

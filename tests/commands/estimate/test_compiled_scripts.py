@@ -42,6 +42,7 @@ def test_a_scripts_own_compile_has_the_figures_of_the_built_step(script, estimat
         ("max-autotune", "off", "mode='max-autotune'"),
         ("reads", "step", "(`print(loss.item())`) reads a value"),
         ("counts", "step", "the step changes `blocks"),
+        ("draws", "step", "torch.rand([]) < 2"),
         ("ragged+own-loss", "step", "uses an output at each position"),
         ("reduce-overhead", "step", "keeps CUDA graphs beside those of boost"),
     ],

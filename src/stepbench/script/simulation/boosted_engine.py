@@ -89,6 +89,8 @@ class SimulatedEngine(ScriptEngine):
         result = module(*args, **kwargs) if planned.packing else run()
         if host_random_state() != drawn:
             self._give_up("the forward pass draws random numbers with Python or NumPy")
+        if line := self._simulator.random_read_at:
+            self._give_up(f"{line} reads a value that a CUDA graph cannot")
         if planned.packing:
             result = self._without_positions(result, _shape_of(module, args, kwargs))
         parts = result.values() if isinstance(result, Mapping) else result if type(result) is tuple else ()

@@ -60,6 +60,8 @@ class GuessingSimulator(Simulator):
         known = self._info(tensor).values
         if self.in_model and known is Knowledge.ASSUMED:
             self.routed_at = self.routed_at or quoted_caller()
+        elif self.in_model and known is Knowledge.RANDOM and not tensor.ndim and not self.on_gpu(tensor):
+            self.random_read_at = self.random_read_at or quoted_caller()
         elif known is Knowledge.GUESSED:
             self._note_read(tensor)
         return known is not Knowledge.UNKNOWN
