@@ -2,16 +2,17 @@
 
 python benchmarks/compiled_estimates.py [LINE...]
 
-Run it with torch 2.11 and transformers 5.17, which the steps ran with. A line has the peak if `run` measured
-it, and the reserved memory if whole_step.py did. These steps were in view while the compiler's model was
-written. A false `yes` is a step that needed more than the smallest GPU on which its estimate would say `yes`.
+Run it with torch 2.11 and transformers 5.17, which the steps ran with. record_steps.py measures more. A line
+with only the reserved memory is from whole_step.py. All but those marked `held_out` were in view while the
+compiler's model was written.
+A false `yes` is a step that needed more than the smallest GPU on which its estimate would say `yes`.
 """
 
 import statistics
 import sys
 
 from common import Bench, Targets, model_of, recorded, table
-from step_times import Judged, percent
+from step_times import Judged, percent, summarize
 
 from stepbench.simulator.compiled.accuracy import allowances
 
@@ -21,7 +22,8 @@ def error(estimated_bytes, measured_gb):
 
 
 def main():
-    cases, lines, memory_errors, false_yes, timed = recorded("compiled-steps"), [], [], 0, []
+    cases, lines, false_yes, timed = recorded("compiled-steps"), [], 0, []
+    memory_errors = {"held-out": [], "other": []}
     with Bench() as bench:
         for number in map(int, sys.argv[1:] or range(1, len(cases) + 1)):
             case = cases[number - 1]
@@ -32,7 +34,8 @@ def main():
                 continue
             peak = error(row.memory.peak_bytes, case.get("peak_gb"))
             reserved = error(row.memory.reserved_bytes, case.get("reserved_gb"))
-            memory_errors += [figure for figure in (peak, reserved) if figure is not None]
+            known = [figure for figure in (peak, reserved) if figure is not None]
+            memory_errors["held-out" if case.get("held_out") else "other"] += known
             needed = 1e9 * max(case.get("peak_gb", 0), case.get("reserved_gb", 0))
             false_yes += needed > row.memory.reserved_bytes + allowances(row.memory)[1]
             cells = ["" if figure is None else f"{figure:+.1%}" for figure in (peak, reserved)]
@@ -45,12 +48,11 @@ def main():
     table(["line", "step", "peak", "reserved", "time", "bound by"], lines)
     for bound in ("gpu", "launches"):
         if steps := [step for step in timed if step.row.prediction.bound_by == bound]:
-            errors, held = [step.error for step in steps], sum(step.is_held for step in steps)
-            median, worst = percent(statistics.median, errors), percent(max, errors)
-            print(f"\n{len(steps)} steps bound by {bound}: median error {median:.1f}%, worst {worst:.1f}%.")
-            print(f"The interval holds {held}.")
-    targets, median = Targets(), percent(statistics.median, memory_errors)
-    targets.add(f"median error of {len(memory_errors)} memory figures", median, "at most", 3, "%")
+            summarize(f"steps bound by {bound}", steps)
+    targets = Targets()
+    for kind, errors in memory_errors.items():
+        median = percent(statistics.median, errors)
+        targets.add(f"median error of {len(errors)} {kind} memory figures", median, "at most", 3, "%")
     targets.add("steps with a false `yes`", false_yes, "at most", 0, "")
     return targets.report()
 

@@ -82,20 +82,27 @@ def with_torchao(model, config=PADDED):
 
 
 @pytest.mark.parametrize("dtype", [fp8.VALUES, fp8.GRADIENTS])
+@pytest.mark.parametrize("source", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("column_major", [False, True])
-def test_the_cast_kernel_fills_both_layouts_and_nothing_else(gpu, dtype, column_major):
+@pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
+def test_the_cast_kernel_fills_its_layouts_and_nothing_else(gpu, dtype, source, column_major, wanted):
     torch.manual_seed(0)
-    matrix = torch.randn(133, 80, device=gpu)
-    matrix = (
-        matrix * 20 if gpu.type == "cuda" else matrix.sign() * 2 ** (4 * matrix).round().clamp(-4, 4)
-    ).bfloat16()
-    matrix, scale = matrix.T.contiguous().T if column_major else matrix, torch.tensor(0.125, device=gpu)
-    results = []
-    for cast in (to_fp8.launch, cast_with_torch):
-        plain, transposed = (torch.ones(shape, device=gpu).to(dtype) for shape in ((133, 112), (112, 144)))
-        cast(matrix, scale, plain[:, 16:96], transposed[16:96])
-        results.append([plain.float(), transposed.float()])
-    torch.testing.assert_close(*results, rtol=0, atol=0)
+    for rows, padded in ((133, 144), (32, 32)):
+        matrix = torch.randn(rows, 80, device=gpu)
+        exact = matrix.sign() * 2 ** (4 * matrix).round().clamp(-4, 4)
+        matrix = (matrix * 20 if gpu.type == "cuda" else exact).to(source)
+        matrix, scale = matrix.T.contiguous().T if column_major else matrix, torch.tensor(0.125, device=gpu)
+        results = []
+        for cast in (to_fp8.launch, cast_with_torch):
+            plain, transposed = (torch.ones(s, device=gpu).to(dtype) for s in ((rows, 112), (112, padded)))
+            cast(
+                matrix,
+                scale,
+                plain[:, 16:96] if wanted[0] else None,
+                transposed[16:96] if wanted[1] else None,
+            )
+            results.append([plain.float(), transposed.float()])
+        torch.testing.assert_close(*results, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("rows", [(1,), (3, 50)])
@@ -377,7 +384,9 @@ def test_boost_checks_and_uses_low_precision_layers(fp8_gpu, quick_compiler, rec
         if recipe == "qlora":
             return script(qlora(fp8_gpu, checkpointing=True), fp8_gpu)
         model = build("llama", fp8_gpu, use_cache=False)
-        return script(with_torchao(model) if recipe == "torchao" else model, fp8_gpu, recipe == "asked")
+        # In fp32, one value that rounds the other way in FP8 is enough for the check to refuse `fp8`.
+        autocast = recipe == "asked" or fp8_gpu.type == "cuda"
+        return script(with_torchao(model) if recipe == "torchao" else model, fp8_gpu, autocast)
 
     expected = seeded(train)[0]
     with stepbench.boost(without=[*without, *quick(fp8_gpu)], fp8=recipe == "asked") as boost:

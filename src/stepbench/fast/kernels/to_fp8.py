@@ -38,6 +38,10 @@ def _to_fp8(
 
 def launch(matrix: Tensor, scale: Tensor, plain: Tensor | None, transposed: Tensor | None) -> None:
     """Fill the outputs that are given. Their rows are contiguous, and `transposed` is padded with zeros."""
+    if matrix.itemsize > 2 and plain is not None and transposed is not None:
+        # From fp32, Triton 3.6's code for both outputs at once gets every fourth row of the transpose wrong.
+        launch(matrix, scale, plain, None)
+        plain = None
     outputs = plain, transposed
     dtype = next(output.dtype for output in outputs if output is not None)
     padded_rows = len(matrix) if transposed is None else transposed.shape[1]
