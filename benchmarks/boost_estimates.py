@@ -3,9 +3,9 @@
 python benchmarks/boost_estimates.py [NAME...]
 
 It needs no GPU. Run it with torch 2.11 and transformers 5.17. The measured figures are those that boost.py
-and ragged.py gave on the H200 or the H100. Their memory is what the timed updates reserved after the cache was emptied,
-so a script's is compared with `observed.steady_memory`. A false `yes` is a run that reserved more than that
-and the room that a `yes` leaves.
+and ragged.py gave on the H200 or the H100. Their memory is what the timed updates reserved after the cache
+was emptied, so a script's is compared with `observed.steady_memory`. A false `yes` is a run that reserved
+more than that and the room that a `yes` leaves.
 """
 
 import json

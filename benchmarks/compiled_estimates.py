@@ -4,8 +4,8 @@ python benchmarks/compiled_estimates.py [LINE...]
 
 Run it with torch 2.11 and transformers 5.17, which the steps ran with. record_steps.py measures more. A line
 with only the reserved memory is from whole_step.py. All but those marked `held_out` were in view while the
-compiler's model was written.
-A false `yes` is a step that needed more than the smallest GPU on which its estimate would say `yes`.
+compiler's model was written. A false `yes` is a step that needed more than the smallest GPU on which its
+estimate would say `yes`.
 """
 
 import statistics
