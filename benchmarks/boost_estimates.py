@@ -38,8 +38,9 @@ MEASURED = [  # the workload, its way, ms an update, and reserved GB
     ("8b-qlora", BOOST, 386, 8.38),
     ("trl", BOOST, 291, 5.2),
     # No flags give a built model what ragged.py has for LoRA: bf16 weights under autocast.
-    ("qwen-full", RAGGED, 65.5, 16.5),
-    ("bert-cls", RAGGED, 4.95, 3.0),
+    # Its times are left out, since its batches stay on the CPU and a built model's are on the GPU.
+    ("qwen-full", RAGGED, None, 16.5),
+    ("bert-cls", RAGGED, None, 3.0),
 ]
 ON_THE_H100 = ("8b-qlora",)
 
@@ -82,12 +83,12 @@ def main():
                 memory_errors.append(reserved / 1e9 / gb - 1)
                 memory = f"{reserved / 1e9:.1f} ({memory_errors[-1]:+.1%})"
                 false_yes += gb * 1e9 > reserved + allowances(row.memory)[1]
-            if step_ms := row.step_ms:
+            if ms and (step_ms := row.step_ms):
                 timed.append(step := Judged(name, row, ms))
                 time = (
                     f"{step_ms.median:.1f} ({step.error:+.1%}), from {step_ms.low:.1f} to {step_ms.high:.1f}"
                 )
-            lines.append([name, way, str(gb), memory, str(ms), time])
+            lines.append([name, way, str(gb), memory, str(ms or ""), time or ""])
             print(*lines[-1], sep="  ", file=sys.stderr)
     table(["workload", "way", "reserved GB", "estimate", "ms", "estimate"], lines)
     if errors := [step.error for step in timed]:

@@ -3,7 +3,7 @@
 python benchmarks/boost_host.py
 
 The models are deep and very narrow, and a graph's replay does nothing. Times are the least of many, in
-calibration loops. The fit gives the constants of script/simulation/boosted_engine.py.
+calibration loops. The fit gives the constants of worker/steps/simulated_passes.py.
 """
 
 import sys

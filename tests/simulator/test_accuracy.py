@@ -195,6 +195,12 @@ def test_layerdrop_is_estimated_at_its_largest_step(estimate):
 
 
 @pytest.mark.slow
+def test_a_batch_of_audio_may_be_too_large_for_its_spectrogram_to_be_computed_at_once(estimate):
+    (row,) = estimate("hf:WhisperForConditionalGeneration", batch=64, seq=16).rows
+    assert row.status == "ok", row.reason
+
+
+@pytest.mark.slow
 def test_every_kind_of_input_is_estimated(estimate):
     speech = ("hf:WhisperForConditionalGeneration", "hf:Wav2Vec2ForCTC")
     rows = estimate("mini-t5", "mini-vit", "mini-clip", *speech, batch=2).rows

@@ -59,7 +59,28 @@ def test_a_compiled_verdict_leaves_room_for_its_errors(estimate):
 @pytest.mark.slow
 def test_a_cuda_graph_frees_a_small_step_from_its_host_and_the_step_uses_its_techniques(estimate):
     eager, graphed, step = estimate("mini-llama", gpu="h100", compile="off,cudagraph,step").rows
-    assert eager.prediction.bound_by == "launches" and step.prediction.bound_by == "gpu"
-    assert step.step_ms.median < graphed.step_ms.median < 0.5 * eager.step_ms.median
+    assert eager.prediction.bound_by == "launches" and step.prediction.gpu_ms < graphed.prediction.gpu_ms
+    assert 1 < step.step_ms.median <= graphed.step_ms.median < 0.5 * eager.step_ms.median
     assert step.memory.by_kind["gradients"] == pytest.approx(eager.memory.by_kind["gradients"], rel=0.01)
     assert {"graph", "compile", "head", "direct", "update"} <= set(step.observed["techniques"])
+
+
+@pytest.mark.slow
+def test_a_padded_step_waits_while_the_host_plans_it(estimate):
+    (row,) = estimate("mini-llama", gpu="h100", compile="step", padding=0.3).rows
+    assert "unpad" in row.observed["techniques"]
+    assert row.step_ms.median == pytest.approx(row.prediction.gpu_ms + row.prediction.host_ms, rel=0.1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "options", "peak_gb"),
+    [
+        pytest.param("qwen3-0.6b", {"batch": 2, "set": {"num_hidden_layers": 4}}, 5.447, id="unused logits"),
+        pytest.param("gpt2", {"batch": 8, "seq": 1024}, 7.258, id="padded matmuls"),
+        pytest.param("timm:resnet34", {"batch": 128}, 2.487, id="max pooling"),
+    ],
+)
+def test_a_compiled_peak_is_the_one_that_an_h100_measured(estimate, model, options, peak_gb):
+    (row,) = estimate(model, gpu="h100", compile="default", **options).rows
+    assert row.memory.peak_bytes / 1e9 == pytest.approx(peak_gb, rel=0.02)

@@ -9,6 +9,9 @@ from stepbench.base.gpus import GPUS
 
 SOURCE = Path(__file__).with_name("timed_models.py")
 PASSES = {"precision": "bf16-true", "phases": "forward+backward"}
+IN_8_BITS = {"batch": 2, "seq": 2048, "optimizer": "adamw-8bit", "precision": "bf16-true"}
+IN_8_BITS["set"] = {"num_hidden_layers": 6}
+IN_TF32 = {"batch": 8, "seq": 1024, "precision": "tf32", "attention": "sdpa:math"}
 
 
 def test_large_matmuls_run_near_the_datasheets_rate_and_are_throttled_on_an_h100(estimate):
@@ -22,6 +25,21 @@ def test_large_matmuls_run_near_the_datasheets_rate_and_are_throttled_on_an_h100
         assert row.forward_ms.median + row.backward_ms.median == pytest.approx(row.step_ms.median)
         assert row.samples_per_s == pytest.approx(8192e3 / row.step_ms.median)
     assert h100.step_ms.high < 1.12 * h100.step_ms.median < a100.step_ms.median
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "options", "ms"),
+    [
+        pytest.param("timm:mobilenetv3_large_100", {"batch": 512}, 203.7, id="batch norm of few channels"),
+        pytest.param("timm:mixer_b16_224", {"batch": 128}, 60.3, id="layer norm of a transpose"),
+        pytest.param("llama-2-7b", IN_8_BITS, 118.0, id="8-bit AdamW"),
+        pytest.param("smollm2-135m", IN_TF32, 154.0, id="TF32"),
+    ],
+)
+def test_a_step_takes_what_an_h100_measured(estimate, model, options, ms):
+    (row,) = estimate(model, gpu="h100", **options).rows
+    assert row.step_ms.median == pytest.approx(ms, rel=0.08)
 
 
 def test_a_gpu_with_only_a_datasheet_has_a_wider_interval(estimate):
@@ -44,6 +62,13 @@ def test_launches_hide_behind_a_long_kernel_unless_the_host_waits_for_it(estimat
     free, waiting = estimate(f"{SOURCE}:waits", gpu="h100", set={"reads": [False, True]}, **PASSES).rows
     assert free.step_ms.median == pytest.approx(free.prediction.gpu_ms, rel=0.02)
     assert waiting.step_ms.median > free.step_ms.median + 0.5
+
+
+@pytest.mark.parametrize("optimizer", ["adamw", "radam", "rmsprop"])
+def test_an_optimizer_does_not_wait_for_the_gpu_to_read_its_step_counts(estimate, optimizer):
+    options = {"precision": "bf16-true", "optimizer": optimizer, "optimizer_impl": "foreach"}
+    (row,) = estimate(f"{SOURCE}:matmuls", gpu="h100", **options).rows
+    assert row.step_ms.median == pytest.approx(row.prediction.gpu_ms, rel=1e-6)
 
 
 def test_every_micro_batch_counts_though_two_are_simulated(estimate):

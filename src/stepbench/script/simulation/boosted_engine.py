@@ -36,14 +36,10 @@ from stepbench.runtime.user_code import package_of
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu
 from stepbench.simulator.memory.alloc_trace import EMPTY_CACHE, Block
-from stepbench.simulator.time.host import PYTHON
 from stepbench.worker.steps.simulated_passes import SimulatedPasses
 from stepbench.worker.steps.simulated_planner import Planned, SimulatedPlanner
 
 GiveUp = Callable[[str], NoReturn]
-# The real engine's Python in a pass: its fixed part, that of `unpad`, and the guard of each module and
-# parameter. benchmarks/boost_host.py measures them, for a host whose calibration loop takes 1 ms.
-_PASS_S, _UNPAD_S, _MEMBER_S = 1.22e-3, 0.54e-3, 1.5e-6
 
 
 class SimulatedEngine(ScriptEngine):
@@ -113,7 +109,7 @@ class SimulatedEngine(ScriptEngine):
             self._packer.expect(self._sample())
         self._require_whole_steps()
         planned = self._plan(module, args, kwargs)
-        self._record_python(planned)
+        self._passes.record_python(planned.packing)
         self._live_before = set(self._simulator.alloc_trace.live)
         self._open = stack = contextlib.ExitStack()
         if self.passes == 1:  # the first may fill a cache
@@ -140,12 +136,6 @@ class SimulatedEngine(ScriptEngine):
         until_called = stack.enter_context(contextlib.ExitStack())
         until_called.enter_context(replaced_in_class(Tensor, "backward", backward))
         return planned
-
-    def _record_python(self, planned: Planned) -> None:
-        model = self.fwd_bwd.model
-        members = len([*model.modules(), *model.parameters()])
-        seconds = _PASS_S + (_UNPAD_S if planned.packing else 0) + members * _MEMBER_S
-        self._simulator.op_trace.add(PYTHON, "host", {"seconds": seconds}, [], [])
 
     def _require_whole_steps(self) -> None:
         self._disable_for_params()

@@ -25,11 +25,13 @@ from stepbench.base.patches import patched
 from stepbench.compat import fake_cuda
 from stepbench.compat.function_mode import function_modes, whole_kwargs
 from stepbench.compat.tensors import factory_functions
+from stepbench.introspection.source_lines import TORCH_FOLDER
 from stepbench.simulator.device import values
 from stepbench.simulator.device.cuda_stubs import sees_gpu
 from stepbench.simulator.device.simulator import Simulator
 
 GPU, _CPU = torch.device("cuda", 0), torch.device("cpu")
+_OPTIMIZERS = TORCH_FOLDER + "optim/"
 
 _Tensor: Any = torch.Tensor
 # What these getters return for a tensor on the simulated GPU.
@@ -89,12 +91,15 @@ class _DeviceMode(TorchFunctionMode):
         if device is None or device.type not in ("cpu", "cuda"):
             with self._placing(None, first is None or simulator.on_gpu(first), blocks):
                 return func(*args, **kwargs)
-        is_meant = device is _CPU or fake_cuda.is_from_device_block(sys._getframe(1), kwargs.get("device"))
+        caller, named = sys._getframe(1), kwargs.get("device")
+        # An optimizer keeps its step counts on the host, with `device="cpu"`.
+        is_count = isinstance(named, str) and caller.f_code.co_filename.startswith(_OPTIMIZERS)
+        is_meant = device is _CPU or is_count or fake_cuda.is_from_device_block(caller, named)
         func, args, kwargs = _on_the_cpu(func, args, kwargs)
         on_gpu = device.type == "cuda"
         # PyTorch's own code sees every tensor on the CPU, so when it names the CPU it most likely means the
         # device of a tensor.
-        if not (is_meant or on_gpu or sees_gpu(sys._getframe(1))):
+        if not (is_meant or on_gpu or sees_gpu(caller)):
             on_gpu, blocks = first is None or simulator.on_gpu(first), False
         with self._placing(on_gpu, on_gpu, blocks):
             result = func(*args, **kwargs)

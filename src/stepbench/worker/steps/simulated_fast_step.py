@@ -74,6 +74,9 @@ class SimulatedFastStep(FastStep):
         sums: GradsByParam = {}
         for _ in range(self.accumulate):
             planned = self._plan()
+            if planned.packing:  # `unpad` reads the mask, and a row's batches are on the GPU
+                self._simulator.op_trace.add("to_host", "host", {}, [], [], syncs=True)
+            self._passes.record_python(planned.packing)
             with self._compiler.captured():
                 gradients = self._pass(planned, self._gradients(self._adam is not None, self._early), mark)
                 if self._adam and self.accumulate == 1:

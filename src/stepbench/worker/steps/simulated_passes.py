@@ -31,8 +31,13 @@ from stepbench.runtime import cuda
 from stepbench.runtime.patching import replaced, same_under_capture
 from stepbench.simulator.compiled.compiler import Compiler
 from stepbench.simulator.device.simulator import Simulator
+from stepbench.simulator.time.host import PYTHON
 
 _make_wrapper_subclass: Callable[..., Tensor] = tensors.make_wrapper_subclass
+
+# The real engine's Python in a pass: its fixed part, that of `unpad`, and the guard of each module and
+# parameter. benchmarks/boost_host.py measures them, for a host whose calibration loop takes 1 ms.
+_PASS_S, _UNPAD_S, _MEMBER_S = 1.22e-3, 0.54e-3, 1.5e-6
 
 
 class _SideStream(cuda.SideStream):
@@ -94,6 +99,13 @@ class SimulatedPasses:
     def __init__(self, simulator: Simulator, compiler: Compiler, fwd_bwd: ForwardBackward) -> None:
         self._simulator, self._compiler, self._fwd_bwd = simulator, compiler, fwd_bwd
         compiler.may_compile = compiler.was_called = True
+
+    def record_python(self, packing: Packing | None) -> None:
+        """Record the host's time for the real engine's own work before a replay."""
+        model = self._fwd_bwd.model
+        members = len([*model.modules(), *model.parameters()])
+        seconds = _PASS_S + (_UNPAD_S if packing else 0) + members * _MEMBER_S
+        self._simulator.op_trace.add(PYTHON, "host", {"seconds": seconds}, [], [])
 
     @contextlib.contextmanager
     def begin(self, gradients: Gradients, packing: Packing | None) -> Iterator[Finish]:
