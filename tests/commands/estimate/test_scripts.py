@@ -103,6 +103,27 @@ def test_pretrained_models_come_without_their_weights(estimate_code, monkeypatch
     assert row.memory.by_kind["gradients"] == 2 * row.parameters
 
 
+@slow
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_gradients_of_the_last_update_are_reserved_once(estimate_code, set_to_none):
+    row = estimate_code(
+        f"""
+        import torch
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(16))).cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        while True:
+            model(torch.ones(8, 4096, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none={set_to_none})
+        """
+    )
+    # Each weight, gradient and moment fills a segment. Adding to kept gradients takes one more.
+    segments = 4 * 16 + (not set_to_none)
+    assert 0 < row.memory.reserved_bytes - segments * 4 * 4096**2 < 80e6  # cuBLAS's workspaces
+    assert row.memory.peak_bytes <= row.memory.reserved_bytes
+
+
 LOOP = """
     import itertools, torch
 

@@ -84,12 +84,13 @@ def fill(orders: SimulationOrders, seen: Seen, unseen: list[str], error: BaseExc
     feeds = used_feeds(seen)
     unsimulated = max((feed.unsimulated_bytes for feed in feeds), default=0)
     events = _whole_run(seen, unsimulated)
-    row.memory, row.fits = replay.estimate_memory(replay.Recording([], [], events), target, CONTEXT_BYTES)
+    whole = replay.Recording([], [], events, _later_updates(events[_end_of_update(1, seen, events) :]))
+    row.memory, row.fits = replay.estimate_memory(whole, target, CONTEXT_BYTES)
     is_compiled = seen.gpu.compiler.was_called and not orders.eager_because
     if is_compiled:
         # From an emptied cache after the second update, in which `boost` captures here.
-        start = _end_of_second_update(seen, events)
-        later = replay.Recording(events[:start], [], events[start:], repeats=0)
+        start = _end_of_update(2, seen, events)
+        later = replay.Recording(events[:start], [], events[start:], later=[])
         memory, fits = replay.estimate_memory(later, target, CONTEXT_BYTES)
         row.observed["steady_memory"] = {
             "peak_bytes": memory.peak_bytes,
@@ -158,12 +159,26 @@ def _whole_run(seen: Seen, unsimulated_bytes: int) -> list[Event]:
     return extended
 
 
-def _end_of_second_update(seen: Seen, events: list[Event]) -> int:
+def _end_of_update(number: int, seen: Seen, events: list[Event]) -> int:
     """Return the position after that update's last phase, or an earlier one's if no update follows it."""
-    end = max(seen.phases.update_ends[:-1][:2], default=0)
+    end = max(seen.phases.update_ends[:-1][:number], default=0)
     phases = sum(isinstance(event, str) for event in seen.simulator.alloc_trace.events[:end])
     ends = [at + 1 for at, event in enumerate(events) if isinstance(event, str)]
     return ends[phases] if end else 0
+
+
+def _later_updates(events: list[Event]) -> list[Change]:
+    """Return more updates and evaluations like these, in which the allocator's layout settles.
+
+    The script is stopped within an update, which still holds its gradients and perhaps its outputs. Each of
+    those is freed first if an earlier update has freed its like, or it would be there twice.
+    """
+    repeated = replay.more_steps(events)
+    freed = {(block.size, block.module, block.kind) for block, _ in repeated}
+    is_live = dict(event for event in events if isinstance(event, Change))
+    held = (block for block in is_live if is_live[block] and block.kind in ("gradients", "activations"))
+    replaced = (block for block in held if (block.size, block.module, block.kind) in freed)
+    return [*(Change(block, False) for block in replaced), *repeated]
 
 
 def _without_training(events: list[Event]) -> list[Event]:

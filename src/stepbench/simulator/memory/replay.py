@@ -27,7 +27,7 @@ class Recording(NamedTuple):
     building: list[Event]
     first_step: list[Event]
     steady_step: list[Event]
-    repeats: int = _MORE_STEPS  # of the steady step
+    later: Sequence[Event] | None = None  # what is replayed after those. By default, the steady step again
 
 
 def estimate_memory(recording: Recording, target: Target, overhead: int) -> tuple[Memory, Fits | None]:
@@ -81,14 +81,15 @@ def _built(recording: Recording, limit: float) -> Allocator[Block]:
 
 
 def _reserved(recording: Recording, limit: float) -> int:
-    """Return the most bytes that are reserved over several steps, or raise OutOfMemory.
+    """Return the most bytes that are reserved over several steps, or raise OutOfMemory."""
+    later = more_steps(recording.steady_step) if recording.later is None else recording.later
+    return _play(_built(recording, limit), [*recording.first_step, *recording.steady_step, *later])
 
-    Further steps repeat the blocks that the steady step both allocates and frees.
-    """
-    step = recording.steady_step
+
+def more_steps(step: list[Event]) -> list[Change]:
+    """Return further steps like this one, which repeat the blocks that it both allocates and frees."""
     changes = Counter(event.block for event in step if isinstance(event, Change))
-    repeatable = [event for event in step if isinstance(event, Change) and changes[event.block] == 2]
-    return _play(_built(recording, limit), [*recording.first_step, *step, *repeatable * recording.repeats])
+    return [event for event in step if isinstance(event, Change) and changes[event.block] == 2] * _MORE_STEPS
 
 
 def _at_peak(recording: Recording) -> Memory:
