@@ -216,6 +216,37 @@ def test_what_follows_the_training_is_reached(estimate_code, source):
     assert row.fits == "no" and row.memory.peak_bytes > 2**19 * 16000 * 4, (row.reason, row.observed)
 
 
+RAGGED = """
+    import torch
+    from torch.utils.data import DataLoader
+
+    examples = [torch.ones(8 + at % 50, 8) for at in range(4 * 26)]
+    loader = DataLoader(examples, 4, shuffle=True, collate_fn=torch.nn.utils.rnn.pad_sequence)
+    model = torch.nn.Linear(8, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    while True:
+        for step, batch in enumerate(loader, 1):
+            assert {condition}, "too short"
+            model(batch.transpose(0, 1).cuda()).sum().backward()
+            if step % 8 == 0 or step == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
+"""
+
+
+@slow
+def test_typical_batches_past_the_end_of_an_epoch_do_not_lengthen_the_update(estimate_code):
+    row = estimate_code(RAGGED.format(condition=True), scan_time=4)
+    assert (row.observed["micro_batches"], row.samples_per_step) == (8, 8 * 4)
+
+
+@slow
+def test_a_failure_on_the_typical_batches_is_named(estimate_code):
+    row = estimate_code(RAGGED.format(condition="len(batch) == 57"), scan_time=4)
+    assert row.step_ms is None and "failed on its typical batches" in row.observed["untimed"]
+    assert "too short" in row.observed["untimed"]
+
+
 FROZEN = "model[0].requires_grad_(False)\n"
 
 

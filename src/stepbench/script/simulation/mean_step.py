@@ -94,9 +94,13 @@ class MeanStep:
         self._changes_later |= any(one.kind not in known for one in update.passes)
 
     def _passes_per_update(self) -> float:
-        """An epoch's last update may have fewer passes than the others."""
+        """An epoch's last update may have fewer passes than the others.
+
+        One with typical batches may have more, since an epoch is extended until it has given them all.
+        """
         if self.feeds:
-            return max(len(update.passes) for update in self.seen[1:])
+            passes = [len(update.passes) for update in self.seen]
+            return min(max(passes[1:]), max(passes[: len(passes) - len(self.mixed)]))
         return statistics.fmean(len(update.passes) for update in self.steady)
 
     def _per_batch(self) -> int:

@@ -395,6 +395,9 @@ class Session(answer.Seen):
             if has_ended and self._mean.feeds is None:  # its few updates may be all that is needed
                 self._mean.start(self._training_feeds(), self.simulator)
             assert outcome.row
+            if error and self._is_on_typical and not self._mean.is_done:
+                failure = f"the script failed on its typical batches: {summary(refusal or error, 200)}"
+                outcome.row.observed.setdefault("untimed", failure.removesuffix("."))
             timing.add_time(outcome.row, self._orders, self, self._mean, changes)
             boosted, target = self._boosted, self._orders.target
             if reason := boosted and boosted.why_untimed(outcome.row, target, self.has_trainer):
