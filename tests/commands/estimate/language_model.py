@@ -9,7 +9,7 @@ import transformers
 from torch.nn import functional
 from torch.utils.data import DataLoader
 
-VOCABULARY, LONGEST, BATCH = 16384, 512, 16
+VOCABULARY, LONGEST, BATCH, EPOCHS = 16384, 512, 16, 10
 
 
 def make_model():
@@ -37,7 +37,7 @@ def train(model, loader, modes):
     optimizer = torch.optim.AdamW(model.parameters(), fused="unfused" not in modes)
     for mode in {"default", "reduce-overhead", "max-autotune"} & modes:
         model = torch.compile(model, mode=mode)
-    for batch in loader:
+    for batch in (batch for _ in range(EPOCHS) for batch in loader):
         batch = {key: tensor.cuda() for key, tensor in batch.items()}
         with torch.autocast("cuda", torch.bfloat16):
             outputs = model(**batch)
@@ -62,6 +62,8 @@ if __name__ == "__main__":
     lengths[::BATCH] = [
         rng.randint(LONGEST // 2, LONGEST) if "ragged" in modes else LONGEST for _ in range(40)
     ]
+    if "short" in modes:  # each epoch has a full batch and a short one
+        lengths = lengths[: BATCH + BATCH // 4]
     model = make_model().cuda()
     if "prints" in modes:
         model.lm_head.register_forward_hook(lambda *_: print("a graph break"))

@@ -5,6 +5,11 @@ from pathlib import Path
 import pytest
 from helpers import rendered
 
+from stepbench.base.gpus import Target
+from stepbench.commands.estimate.boosted_row import under_boost
+from stepbench.results.row import Memory, Row
+from stepbench.spec.job import Outcome
+
 SCRIPT = Path(__file__).with_name("language_model.py")
 BUILT = {"precision": "bf16-mixed", "optimizer": "adamw", "optimizer_impl": "fused", "gpu": "h100"}
 pytestmark = pytest.mark.slow
@@ -64,6 +69,20 @@ def test_a_boosted_script_needs_room_for_its_first_steps(script, estimate):
     assert "boost runs its first steps as written" in " ".join(rendered(results).split())
     (tight,) = script("unfused", compile="step", gpu_memory=written.memory.peak_bytes).rows
     assert tight.fits == "no"
+
+
+def test_a_row_that_is_marginal_for_boosts_check_says_so():
+    target, gradients = Target("gpu", (9, 0), 10 * 10**9, is_named=True), 2 * 10**9
+    memory = Memory(peak_bytes=7 * 10**9, process_bytes=9 * 10**9, by_kind={"gradients": gradients})
+    written = Row(id="row", model="train.py", variant={}, source="estimated", memory=memory, fits="yes")
+    row = under_boost(written, Outcome(row=written.model_copy(deep=True)), target)
+    assert row.fits == "marginal" and "takes 2.00 GB more for gradients" in row.warnings[0]
+
+
+def test_boost_packs_an_epochs_short_last_batch_too(script):
+    (row,) = script("ragged+short", compile="step").rows
+    assert row.fits == "yes" and row.step_ms, row.observed["untimed"]
+    assert row.samples_per_step == (16 + 4) / 2
 
 
 def test_held_logits_cost_a_copy_of_the_parameters(script):

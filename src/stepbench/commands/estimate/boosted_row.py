@@ -8,6 +8,7 @@ The check is eager even if the script compiles its model, and so is the estimate
 """
 
 from stepbench.base.gpus import Target
+from stepbench.base.numbers import size
 from stepbench.results.row import Fits, Row
 from stepbench.results.verdict import with_uncertainty, withhold_verdict
 from stepbench.spec.job import Outcome
@@ -23,6 +24,9 @@ def under_boost(written: Row, boosted: Outcome, target: Target) -> Row:
     larger = max(own, written.memory, key=lambda memory: memory.reserved_bytes or 0)
     row.memory.reserved_bytes, row.memory.process_bytes = larger.reserved_bytes, larger.process_bytes
     doubts = [*written.observed.get("doubts", ()), *row.observed.get("doubts", ())]
+    if verdict == "marginal" and _simulated(written) == _simulated(row) == "yes":
+        copy = size(written.memory.bytes_of("gradients"))
+        row.warnings.append(f"boost's check of its steps takes {copy} more for gradients, which may not fit.")
     row.observed.pop("stand_in_fits", None)
     row.fits = verdict
     if doubts:
@@ -32,9 +36,13 @@ def under_boost(written: Row, boosted: Outcome, target: Target) -> Row:
     return row
 
 
+def _simulated(row: Row) -> Fits | None:
+    return row.fits or row.observed.get("stand_in_fits")
+
+
 def _verdict(written: Row, boosted: Row, target: Target) -> Fits | None:
     """Return the verdict for what was simulated, whatever is in doubt."""
-    first, later = (row.fits or row.observed.get("stand_in_fits") for row in (written, boosted))
+    first, later = _simulated(written), _simulated(boosted)
     if first == "no":
         # The first steps may not meet the largest batch, and the script's own compiled code may need less.
         has_one_shape = all(scan["one_shape"] for scan in written.observed["scans"])

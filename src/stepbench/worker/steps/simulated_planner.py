@@ -14,7 +14,7 @@ import contextlib
 import gc
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
@@ -103,7 +103,9 @@ class SimulatedPlanner(Planner):
     def __init__(self, simulator: Simulator, techniques: Techniques) -> None:
         tree: Any = _Tree()
         super().__init__(techniques, tree, drop_graphs=lambda: None)
-        self._simulator, self._versions, self._device = simulator, Versions(), _CPU
+        self._simulator, self._device = simulator, _CPU
+        # By the inputs' rows, since the analyses of a full batch do not hold for an epoch's short last one.
+        self._versions = defaultdict[tuple[torch.Size, ...], Versions](Versions)
         self._settled = self._buckets = _SettledBuckets(self._buckets.max_positions)
 
     def expect(self, batches: Sequence[Any]) -> None:
@@ -156,9 +158,10 @@ class SimulatedPlanner(Planner):
         """Return a tape that calls the function on the tensors, and has its result in slot 0."""
         slots = tuple(-1 - at for at in range(len(tensors)))
         call = Call(function, flatten((tuple(tensors), {}), {}), slots, Flags.now(_CPU.type))
-        call.outputs, call.versions = [Output((), 0, (torch.Size(),), shared=False)], self._versions
-        lengths = [*self._versions.by_length, *(tensor.shape[1] for tensor in tensors if tensor.ndim > 1)]
-        self._versions.by_length = dict.fromkeys(lengths, call)
+        versions = self._versions[tuple(tensor.shape[:1] for tensor in tensors)]
+        call.outputs, call.versions = [Output((), 0, (torch.Size(),), shared=False)], versions
+        lengths = [*versions.by_length, *(tensor.shape[1] for tensor in tensors if tensor.ndim > 1)]
+        versions.by_length = dict.fromkeys(lengths, call)
         return Deferred([call], [Input(tensor, in_batch=True) for tensor in tensors], (0,), (call,))
 
     @contextlib.contextmanager
