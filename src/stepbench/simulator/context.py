@@ -59,7 +59,7 @@ def simulate_gpu(target: Target, for_script: bool = False, compiles: bool = Fals
     decompositions: dict[str, Any] = {**CUDA_DECOMPOSITIONS, "scaled_dot_product_attention": attention}
     simulator = (GuessingSimulator if for_script else Simulator)(target.capability, decompositions)
     external_attention = ExternalAttention(simulator, target.capability)
-    compiler = Compiler(simulator, compiles)
+    compiler = Compiler(simulator, compiles, has_bf16=target.capability >= (8, 0))
     decompositions["rms_norm"] = functools.partial(compiler.rms_norm, decompositions["rms_norm"])
     with overriding_aten() as library:
         with warnings.catch_warnings(action="ignore"):  # torch warns of each override

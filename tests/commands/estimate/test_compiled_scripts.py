@@ -1,6 +1,7 @@
 """Estimates of scripts with torch.compile and under boost, against those of the same built step."""
 
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from helpers import rendered
@@ -9,6 +10,7 @@ from stepbench.base.gpus import Target
 from stepbench.commands.estimate.boosted_row import under_boost
 from stepbench.results.row import Memory, Row
 from stepbench.spec.job import Outcome
+from stepbench.study.script.trial import Trial
 
 SCRIPT = Path(__file__).with_name("language_model.py")
 BUILT = {"precision": "bf16-mixed", "optimizer": "adamw", "optimizer_impl": "fused", "gpu": "h100"}
@@ -18,7 +20,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture
 def script(estimate, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    return lambda modes, **options: estimate(f"{SCRIPT} {modes}", gpu="h100", **options)
+    return lambda modes, **options: estimate(f"{SCRIPT} {modes}", **({"gpu": "h100"} | options))
 
 
 def built(estimate, compile, loss):
@@ -58,6 +60,13 @@ def test_what_cannot_be_predicted_has_no_time_and_no_verdict(script, modes, comp
     assert row.observed["estimated_as"] == {"compile": "off"} and cause in row.observed["untimed"]
 
 
+@pytest.mark.parametrize(("modes", "compile"), [("default", "off"), ("plain", "step")])
+def test_compiled_bf16_is_not_predicted_on_a_gpu_that_emulates_it(script, modes, compile):
+    (row,) = script(modes, compile=compile, gpu="t4").rows
+    assert (row.status, row.fits, row.step_ms) == ("ok", None, None)
+    assert "which this GPU only emulates" in row.observed["untimed"]
+
+
 def test_a_boosted_script_needs_room_for_its_first_steps(script, estimate):
     results = script("unfused", compile="off,step")
     written, boosted = results.rows
@@ -69,6 +78,18 @@ def test_a_boosted_script_needs_room_for_its_first_steps(script, estimate):
     assert "boost runs its first steps as written" in " ".join(rendered(results).split())
     (tight,) = script("unfused", compile="step", gpu_memory=written.memory.peak_bytes).rows
     assert tight.fits == "no"
+
+
+@pytest.mark.parametrize(
+    ("modes", "compile", "runs"),
+    [("plain", "off,step", 2), ("reads", "step,off", 2), ("default", "off,step", 3)],
+)
+def test_rows_share_their_run_as_written_unless_the_script_compiles(script, modes, compile, runs):
+    with mock.patch.object(Trial, "run", autospec=True, side_effect=Trial.run) as run:
+        rows = {row.variant["compile"]: row for row in script(modes, compile=compile).rows}
+    assert run.call_count == runs and rows["off"].id != rows["step"].id
+    assert rows["off"].fits == "yes" and rows["off"].step_ms and "techniques" not in rows["off"].observed
+    assert (rows["off"].memory.peak_bytes == rows["step"].memory.peak_bytes) == (runs == 2)
 
 
 def test_a_row_that_is_marginal_for_boosts_check_says_so():

@@ -22,13 +22,14 @@ class GpuRows:
         self._launcher, self._target = launcher, facts.gpu
         self._estimator = Estimator(launcher, request.settings, facts.gpu)
         self._for_remedies = Estimator(launcher, request.settings, facts.gpu, only_memory=True)
+        self._eager_scripts: dict[str, Row] = {}
 
     def row(self, entry: Planned) -> Row:
         """Return the entry's row, or that at which its search for a batch or a world size ends."""
         if entry.failure:
             return entry.blank_row("estimated")
         if entry.model.kind == "script":
-            return estimate_script(entry, self._launcher, self._settings, self._target)
+            return estimate_script(entry, self._launcher, self._settings, self._target, self._eager_scripts)
         estimate, capacity = _estimates(self._estimator, entry, {}), self._target.memory_bytes
         row = estimate({})
         if row.status != "ok" or capacity is None:

@@ -3,6 +3,7 @@
 import time
 from typing import Any
 
+from stepbench.axes import row_id
 from stepbench.base.gpus import Target
 from stepbench.base.redaction import without_secrets
 from stepbench.commands.estimate.boosted_row import under_boost
@@ -29,11 +30,14 @@ class _TimedOut(Exception):
     """The process has used up --timeout."""
 
 
-def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, target: Target) -> Row:
+def estimate_script(
+    entry: Planned, launcher: Launcher, settings: Settings, target: Target, eager_rows: dict[str, Row]
+) -> Row:
     """Return the script's row. If it could not be estimated, the row's status says why.
 
     The script runs as written, and then once more if it is to be boosted, or if its compiled code turns out
-    not to be predictable.
+    not to be predictable. `eager_rows` keeps the rows of scripts that compile nothing, since those are the
+    same as written with and without `boost`.
     """
     as_written = entry.variant | {"compile": "off"}  # the simulation has its own `boost`
     job = RowJob(
@@ -49,11 +53,15 @@ def estimate_script(entry: Planned, launcher: Launcher, settings: Settings, targ
             job, SimulationOrders(target=target, scan_s=settings.scan_time, row=blank, **orders), launcher
         )
 
-    outcome = run()
+    key = row_id(entry.model.name, as_written)
+    outcome = Outcome(row=eager_rows[key].model_copy(deep=True)) if key in eager_rows else run()
     if outcome.eager_because:
         outcome = run(eager_because=outcome.eager_because)
     if outcome.row is None:
         return entry.failed(outcome).blank_row("estimated")
+    if not {"steady_memory", "estimated_as"} & outcome.row.observed.keys():
+        eager_rows[key] = outcome.row.model_copy(deep=True)
+    outcome.row.id, outcome.row.variant = blank.id, blank.variant
     if entry.variant["compile"] == "off":
         return outcome.row
     return under_boost(outcome.row, run(boosts=True), target)

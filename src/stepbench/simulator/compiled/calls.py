@@ -55,8 +55,9 @@ class Entry(NamedTuple):
 class Calls:
     """Collects an `Entry` for each operator that the simulator records."""
 
-    def __init__(self, simulator: Simulator) -> None:
-        self._simulator = simulator
+    def __init__(self, simulator: Simulator, has_bf16: bool) -> None:
+        """`has_bf16` is false for a GPU that only emulates it."""
+        self._simulator, self._has_bf16 = simulator, has_bf16
         simulator.op_trace.on_record, simulator.is_compiled = self._note, self.is_compiled
         self.may_compile = False  # whether there is compiled code. Until then, nothing is collected
         self.doubt: str | None = None  # why the compiled step cannot be predicted
@@ -129,6 +130,8 @@ class Calls:
         if not self.may_compile:
             return
         graph = self._forward or self._backward_graph(op)
+        if graph and not self._has_bf16 and any(result.dtype == torch.bfloat16 for result in op.writes):
+            self.cannot_predict("Inductor may not compile code in bf16, which this GPU only emulates")
         if op.syncs and op.reads and self._simulator.on_gpu(tensors[0]):
             if graph:
                 self.cannot_predict(f"{quoted_caller()} reads a value from the GPU, which is a graph break")

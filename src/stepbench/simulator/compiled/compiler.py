@@ -33,9 +33,9 @@ _is_compiling = torch.compiler.is_compiling
 class Compiler(Calls):
     """Stands in for `torch.compile`, and gives the traces of the compiled step."""
 
-    def __init__(self, simulator: Simulator, is_on: bool) -> None:
+    def __init__(self, simulator: Simulator, is_on: bool, has_bf16: bool) -> None:
         """Unless `is_on`, compiled code is taken for eager code."""
-        super().__init__(simulator)
+        super().__init__(simulator, has_bf16)
         self._is_on = is_on
         self.was_called = False  # whether a step has called compiled code
         self._has_used_dynamo = False
