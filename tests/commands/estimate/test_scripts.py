@@ -247,6 +247,13 @@ def test_a_failure_on_the_typical_batches_is_named(estimate_code):
     assert "too short" in row.observed["untimed"]
 
 
+@slow
+def test_more_scan_time_is_not_advised_if_the_sample_had_enough(estimate_code):
+    row = estimate_code(f"{STAGES}evaluate(held_out)\ntrain(loader(16 * 12 + 1, 16, 8), 9**9)")
+    (warning,) = row.warnings  # the short last batch is one in 13, and none of the four that are timed
+    assert "from the mean one" in warning and "--scan-time" not in warning
+
+
 FROZEN = "model[0].requires_grad_(False)\n"
 
 

@@ -55,6 +55,18 @@ def test_the_conclusion_names_the_cheapest_and_the_quickest_as_predictions(price
         assert said in " ".join(text.split())
 
 
+def test_the_conclusion_says_once_what_holds_for_both_cost_and_time(priced):
+    results = priced[0].model_copy(deep=True)
+    for row, seconds, fits in zip(results.rows, (1000, 2000, 2100), ("marginal", "yes", "yes"), strict=True):
+        row.fits = fits
+        row.duration_low_s, row.duration_s, row.duration_high_s = 0.9 * seconds, seconds, 1.1 * seconds
+        row.cost_low, row.cost, row.cost_high = 0.9 * seconds, seconds, 1.1 * seconds
+    assert (
+        "The intervals do not separate a100-80gb from h100 in cost or time. "
+        "Not sure to fit, though cheaper and quicker: t4."
+    ) in words(results)
+
+
 def words(results):
     return " ".join(rendered(results).split())
 

@@ -1,5 +1,6 @@
 """The conclusion of `estimate`: what fits, and which of those rows is the cheapest and the quickest."""
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Literal
 
@@ -85,14 +86,19 @@ def _choice(rows: Sequence[Row], labels: Labels, size: str) -> Iterator[str]:
         if len(priced) > 1:
             yield f"The cheapest {'that has a price ' if unpriced else ''}is {predicted(priced[0])}."
         yield f"The quickest is {predicted(timed[0])}."
+    overlaps, doubts = defaultdict[str, list[str]](list), defaultdict[str, list[str]](list)
     for what, ranked, measure in (("cost", priced, cost_of), ("time", timed, time)):
         if close := [row for row in ranked[1:] if _overlap(measure(ranked[0]), measure(row))]:
-            yield f"The intervals do not separate {named(ranked[:1])} from {named(close)} in {what}."
+            overlaps[f"{named(ranked[:1])} from {named(close)}"].append(what)
+    for pair, measures in overlaps.items():
+        yield f"The intervals do not separate {pair} in {' or '.join(measures)}."
     for what, ranked, measure in (("cheaper", priced, cost_of), ("quicker", timed, time)):
         better = _ranked(rows, measure)
         better = better[: better.index(ranked[0])] if ranked else []
         if unsure := [row for row in better if row.fits != "no"]:
-            yield f"Not sure to fit, though {what}: {named(unsure)}."
+            doubts[named(unsure)].append(what)
+    for names, merits in doubts.items():
+        yield f"Not sure to fit, though {' and '.join(merits)}: {names}."
     if unpriced:
         yield f"There is no price for {_listed(list(dict.fromkeys(str(row.gpu) for row in unpriced)))}."
     if untimed := [row for row in fitting if not time(row)]:

@@ -33,7 +33,8 @@ def add_time(
             load_ms = typical.load_s and 1e3 * typical.load_s * mean.batches_per_update()
             scan |= {"sampled": typical.sampled, "load_ms": load_ms, "workers": feed.loader.num_workers}
     if step.error > _NOTABLE_ERROR:
-        advice = " Raise --scan-time." if mean.feeds else ""
+        is_cut_short = any(feed.typical and feed.typical.is_cut_short for feed in mean.feeds or ())
+        advice = " Raise --scan-time." if is_cut_short else ""
         row.warnings.append(
             f"the batches that were timed may be {step.error:.0%} from the mean one, which the interval "
             f"leaves out.{advice}"

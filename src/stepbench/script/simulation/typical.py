@@ -50,6 +50,7 @@ class Typical:
     sampled: int
     error: float  # how far their mean sizes may be from the loader's, as a share
     load_s: float | None  # from one batch to the next on this machine, with the loader's workers
+    is_cut_short: bool  # whether the time was up, so that more would give a better sample
 
 
 def _sizes(batch: Any) -> Sizes:
@@ -167,7 +168,7 @@ def sample(loader: Any, largest: Any, seconds: float) -> Typical | None:
             room -= kept[-1][0].elements
     if not measured:
         return None
-    table = _table(measured)
+    is_cut_short, table = time.monotonic() > began + seconds, _table(measured)
     weights = [_WEIGHTS.get(measure, 1) for _, measure in _keys(measured)] or [1]
     chosen = _choose((table[: len(kept)] - 1) * weights, [size.elements for size, _ in kept])
     is_whole = indices is not None and len(measured) == len(indices) < _MOST_BATCHES
@@ -181,4 +182,5 @@ def sample(loader: Any, largest: Any, seconds: float) -> Typical | None:
         sampled=len(measured),
         error=math.hypot(miss, 0 if is_whole else _standard_error(measured)),
         load_s=sum(load_s) / len(load_s) / max(loader.num_workers, 1) if load_s else None,
+        is_cut_short=is_cut_short,
     )
