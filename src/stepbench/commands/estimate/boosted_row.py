@@ -36,7 +36,7 @@ def under_boost(written: Row, boosted: Outcome, target: Target) -> Row:
     return row
 
 
-def _simulated(row: Row) -> Fits | None:
+def _simulated(row: Row) -> str | None:
     return row.fits or row.observed.get("stand_in_fits")
 
 
