@@ -103,6 +103,27 @@ def test_pretrained_models_come_without_their_weights(estimate_code, monkeypatch
     assert row.memory.by_kind["gradients"] == 2 * row.parameters
 
 
+@slow
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_gradients_of_the_last_update_are_reserved_once(estimate_code, set_to_none):
+    row = estimate_code(
+        f"""
+        import torch
+
+        model = torch.nn.Sequential(*(torch.nn.Linear(4096, 4096, bias=False) for _ in range(16))).cuda()
+        optimizer = torch.optim.AdamW(model.parameters(), fused=True)
+        while True:
+            model(torch.ones(8, 4096, device="cuda")).sum().backward()
+            optimizer.step()
+            optimizer.zero_grad(set_to_none={set_to_none})
+        """
+    )
+    # Each weight, gradient and moment fills a segment. Adding to kept gradients takes one more.
+    segments = 4 * 16 + (not set_to_none)
+    assert 0 < row.memory.reserved_bytes - segments * 4 * 4096**2 < 80e6  # cuBLAS's workspaces
+    assert row.memory.peak_bytes <= row.memory.reserved_bytes
+
+
 LOOP = """
     import itertools, torch
 
@@ -193,6 +214,44 @@ VALIDATES = "train(training, 2, lambda epoch: epoch and evaluate(held_out))"
 def test_what_follows_the_training_is_reached(estimate_code, source):
     row = estimate_code(STAGES + source, scan_time=8)
     assert row.fits == "no" and row.memory.peak_bytes > 2**19 * 16000 * 4, (row.reason, row.observed)
+
+
+RAGGED = """
+    import torch
+    from torch.utils.data import DataLoader
+
+    examples = [torch.ones(8 + at % 50, 8) for at in range(4 * 26)]
+    loader = DataLoader(examples, 4, shuffle=True, collate_fn=torch.nn.utils.rnn.pad_sequence)
+    model = torch.nn.Linear(8, 8).cuda()
+    optimizer = torch.optim.SGD(model.parameters())
+    while True:
+        for step, batch in enumerate(loader, 1):
+            assert {condition}, "too short"
+            model(batch.transpose(0, 1).cuda()).sum().backward()
+            if step % 8 == 0 or step == len(loader):
+                optimizer.step()
+                optimizer.zero_grad()
+"""
+
+
+@slow
+def test_typical_batches_past_the_end_of_an_epoch_do_not_lengthen_the_update(estimate_code):
+    row = estimate_code(RAGGED.format(condition=True), scan_time=4)
+    assert (row.observed["micro_batches"], row.samples_per_step) == (8, 8 * 4)
+
+
+@slow
+def test_a_failure_on_the_typical_batches_is_named(estimate_code):
+    row = estimate_code(RAGGED.format(condition="len(batch) == 57"), scan_time=4)
+    assert row.step_ms is None and "failed on its typical batches" in row.observed["untimed"]
+    assert "too short" in row.observed["untimed"]
+
+
+@slow
+def test_more_scan_time_is_not_advised_if_the_sample_had_enough(estimate_code):
+    row = estimate_code(f"{STAGES}evaluate(held_out)\ntrain(loader(16 * 12 + 1, 16, 8), 9**9)")
+    (warning,) = row.warnings  # the short last batch is one in 13, and none of the four that are timed
+    assert "from the mean one" in warning and "--scan-time" not in warning
 
 
 FROZEN = "model[0].requires_grad_(False)\n"
