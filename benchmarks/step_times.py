@@ -75,7 +75,7 @@ def neusight_steps(checkout):
 
 
 def judge(bench, title, cases):
-    judged = []
+    judged, peak_errors = [], []
     for case in cases:
         row = bench.run_grid(model_of(case), "estimate", gpu=case["gpu"], **case["options"]).rows[0]
         flags = " ".join(f"{key}={value}" for key, value in case["options"].items() if value)
@@ -83,6 +83,8 @@ def judge(bench, title, cases):
         if not row.step_ms:
             sys.exit(f"{name} has no prediction: {row.reason or row.warnings}")
         judged.append(Judged(name, row, case["step_ms"], case.get("kernel_ms")))
+        if "peak_gb" in case:
+            peak_errors.append((abs(row.memory.peak_bytes / 1e9 / case["peak_gb"] - 1), name))
     print(f"\n{title}")
     table(
         ["GPU", "step", "bound by", "measured ms", "error", "interval", ""],
@@ -95,6 +97,9 @@ def judge(bench, title, cases):
             for step in judged
         ],
     )
+    if peak_errors:
+        median, (worst, name) = statistics.median(error for error, _ in peak_errors), max(peak_errors)
+        print(f"\n{len(peak_errors)} peaks: median error {median:.2%}, worst {worst:.2%} ({name}).")
     return judged
 
 
