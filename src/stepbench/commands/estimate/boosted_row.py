@@ -9,8 +9,8 @@ The check is eager even if the script compiles its model, and so is the estimate
 
 from stepbench.base.gpus import Target
 from stepbench.base.numbers import size
+from stepbench.results.fits import with_uncertainty, withhold_verdict
 from stepbench.results.row import Fits, Row
-from stepbench.results.verdict import with_uncertainty, withhold_verdict
 from stepbench.spec.job import Outcome
 
 

@@ -88,9 +88,8 @@ def _combinations(
             yield [change for at, change in enumerate(changes) if at < end or change in needed]
     if estimate(_merged(changes)).status != "ok":
         changes = [change for change in changes if estimate(change).status == "ok"]
-    while (
-        changes and estimate(_merged(changes)).status != "ok"
-    ):  # some do not go together, as FSDP2 and 4 bits
+    # Some do not go together, as FSDP2 and 4 bits.
+    while changes and estimate(_merged(changes)).status != "ok":
         changes = changes[:-1]
     yield changes
     # Under FSDP2, accumulating unsharded gradients can cost more than micro-batches save.

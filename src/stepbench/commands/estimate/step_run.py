@@ -21,8 +21,8 @@ from stepbench.base.numbers import size
 from stepbench.commands.estimate.memory_kinds import MemoryKinds
 from stepbench.introspection.trees import tensors_in
 from stepbench.meters.module_tracker import OUTSIDE, ModuleTracker
+from stepbench.results.fits import cannot_fit, with_uncertainty
 from stepbench.results.row import RANK_KINDS, Row
-from stepbench.results.verdict import cannot_fit, with_uncertainty
 from stepbench.simulator.compiled.accuracy import allowances
 from stepbench.simulator.context import SimulatedGpu
 from stepbench.simulator.memory.alloc_trace import Change, Event, activation_bytes, peak_increase

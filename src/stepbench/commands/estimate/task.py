@@ -11,8 +11,8 @@ from stepbench.axes import attention, kernels, optimizer, parallel, quantize, tr
 from stepbench.commands.estimate.job import EstimateJob
 from stepbench.commands.estimate.step_run import StepRun
 from stepbench.compat.modules import is_batch_norm
+from stepbench.results.fits import withhold_verdict
 from stepbench.results.row import Check, Row, Variant
-from stepbench.results.verdict import withhold_verdict
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu, simulate_gpu
 from stepbench.simulator.device.device_mode import GPU

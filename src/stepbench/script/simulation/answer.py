@@ -20,8 +20,8 @@ from stepbench.base.errors import summary
 from stepbench.base.gpus import CONTEXT_BYTES, Target
 from stepbench.base.numbers import size
 from stepbench.introspection import quantized
+from stepbench.results.fits import with_uncertainty, withhold_verdict
 from stepbench.results.row import Check, Row
-from stepbench.results.verdict import with_uncertainty, withhold_verdict
 from stepbench.runtime.optimizers import state_warnings
 from stepbench.script.simulation.feed import Feed, Progress
 from stepbench.script.simulation.phases import EVALUATION, Phases

@@ -57,7 +57,7 @@ class SimulatedEngine(ScriptEngine):
         super().__init__(techniques, on_check)
         self._simulator, self._compiler, self._give_up = gpu.simulator, gpu.compiler, give_up
         self._passes = SimulatedPasses(gpu.simulator, gpu.compiler, self.fwd_bwd)
-        self._packer, self._sample = SimulatedPlanner(gpu.simulator, techniques), sample
+        self._simulated_planner, self._sample = SimulatedPlanner(gpu.simulator, techniques), sample
         self._open: contextlib.ExitStack | None = None  # from the model's call to `backward`
         self._is_packed = False
         self._live_before: set[Block] = set()
@@ -106,7 +106,7 @@ class SimulatedEngine(ScriptEngine):
     def _begin(self, module: nn.Module, args: Sequence[Any], kwargs: Any) -> Planned:
         """Plan the call's batch, and open the pass that would be captured."""
         if not self.passes:
-            self._packer.expect(self._sample())
+            self._simulated_planner.expect(self._sample())
         self._require_whole_steps()
         planned = self._plan(module, args, kwargs)
         self._passes.record_python(planned.packing)
@@ -175,7 +175,7 @@ class SimulatedEngine(ScriptEngine):
         if not all(map(self.host_copies.has, per_token.values())) and "attention_mask" in per_token:
             per_token["attention_mask"].cpu()  # the planner waits for the GPU to read it
         try:
-            planned = self._packer.plan_call(used_outputs, (args, kwargs), named)
+            planned = self._simulated_planner.plan_call(used_outputs, (args, kwargs), named)
         except Unpredictable as error:
             self._give_up(str(error))
         if self.fwd_bwd.shapes_vary and not planned.packing:

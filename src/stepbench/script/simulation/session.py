@@ -125,7 +125,7 @@ class Session(answer.Seen):
         if not args and kwargs.get("model") is None:  # as a decorator with options
             return functools.partial(torch.compile, **{k: v for k, v in kwargs.items() if k != "model"})
         compiled = call(*args, **kwargs)
-        self._updates.record(self._updates.records)
+        self._updates.record(self._updates.records)  # from here on, compiled code needs every operator kept
         return compiled
 
     def _call(self, call: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:

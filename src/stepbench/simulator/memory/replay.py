@@ -12,8 +12,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from stepbench.base.gpus import Target
+from stepbench.results.fits import SURE_SHARE, least_context
 from stepbench.results.row import KINDS, PHASES, Fits, Memory, ModuleMemory
-from stepbench.results.verdict import SURE_SHARE, least_context
 from stepbench.simulator.memory.alloc_trace import EMPTY_CACHE, Block, Change, Event
 from stepbench.simulator.memory.allocator import Allocator, OutOfMemory
 

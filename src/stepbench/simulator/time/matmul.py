@@ -35,8 +35,9 @@ def seconds(op: OpRecord, gpu: Datasheet) -> float:
         nbytes += result.nbytes
         copies += [] if op.name.endswith("_") else [op.arguments["self"]]
     copying = sum(stream_seconds(part.nbytes + part.numel * part.dtype.itemsize, gpu) for part in copies)
-    multiplying = gemm_seconds(gpu, m, n, k, math.prod(batch), precision_of(op), alignment, nbytes)
-    if precision_of(op) == "tf32" and gpu.capability[0] == 9 and alignment == ALIGNED:
+    precision = precision_of(op)
+    multiplying = gemm_seconds(gpu, m, n, k, math.prod(batch), precision, alignment, nbytes)
+    if precision == "tf32" and gpu.capability[0] == 9 and alignment == ALIGNED:
         multiplying *= _TF32_TRANSPOSED ** ((left.stride[-1] != 1) + (right.stride[-2] != 1))
     return copying + multiplying
 
