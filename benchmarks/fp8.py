@@ -200,6 +200,9 @@ def loss(args):
 
     table(["way", "mean distance from bf16's losses, by seed", "mean of the last 50 losses"], map(row, WAYS))
     targets = Targets()
+    gaps = [float(ours - theirs) for ours, theirs in zip(distances(FP8), distances(TORCHAO), strict=True)]
+    error = statistics.stdev(gaps) / len(gaps) ** 0.5
+    print(f"\nOur distance minus torchao's: {statistics.fmean(gaps):+.2f}e-3, standard error {error:.2f}e-3")
     ours, theirs = (statistics.fmean(map(float, distances(way))) for way in (FP8, TORCHAO))
     targets.add("FP8's mean distance from bf16's losses, against torchao's", ours, "at most", theirs, "e-3")
     return targets.report()
@@ -212,7 +215,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kernels", type=int, default=0, help="list so many of each step's slowest kernels")
     parser.add_argument("--pretrained", default=PRETRAINED, help="a causal language model's name or folder")
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=6, help="orders of the text, at least 2")
     args = parser.parse_args()
     return (speed if args.part == "speed" else loss)(args)
 

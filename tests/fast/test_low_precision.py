@@ -87,19 +87,21 @@ def with_torchao(model, config=PADDED):
 @pytest.mark.parametrize("wanted", [(True, True), (True, False), (False, True)])
 def test_the_cast_kernel_fills_its_layouts_and_nothing_else(gpu, dtype, source, column_major, wanted):
     torch.manual_seed(0)
-    for rows, padded in ((133, 144), (32, 32)):
-        matrix = torch.randn(rows, 80, device=gpu)
+    real_sizes = [(2048, 2048, 1536), (1001, 1008, 8960)] if gpu.type == "cuda" else []
+    for rows, padded, columns in [(133, 144, 80), (32, 32, 80), *real_sizes]:
+        matrix = torch.randn(rows, columns, device=gpu)
         exact = matrix.sign() * 2 ** (4 * matrix).round().clamp(-4, 4)
         matrix = (matrix * 20 if gpu.type == "cuda" else exact).to(source)
         matrix, scale = matrix.T.contiguous().T if column_major else matrix, torch.tensor(0.125, device=gpu)
         results = []
         for cast in (to_fp8.launch, cast_with_torch):
-            plain, transposed = (torch.ones(s, device=gpu).to(dtype) for s in ((rows, 112), (112, padded)))
+            shapes = (rows, columns + 32), (columns + 32, padded)
+            plain, transposed = (torch.ones(shape, device=gpu).to(dtype) for shape in shapes)
             cast(
                 matrix,
                 scale,
-                plain[:, 16:96] if wanted[0] else None,
-                transposed[16:96] if wanted[1] else None,
+                plain[:, 16:-16] if wanted[0] else None,
+                transposed[16:-16] if wanted[1] else None,
             )
             results.append([plain.float(), transposed.float()])
         torch.testing.assert_close(*results, rtol=0, atol=0)
@@ -107,14 +109,15 @@ def test_the_cast_kernel_fills_its_layouts_and_nothing_else(gpu, dtype, source, 
 
 @pytest.mark.parametrize("rows", [(1,), (3, 50)])
 @pytest.mark.parametrize("transposed", [False, True])
-def test_fp8_linear_computes_what_torchao_does(fp8_gpu, rows, transposed):
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_fp8_linear_computes_what_torchao_does(fp8_gpu, rows, transposed, dtype):
     torch.manual_seed(0)
     layer = nn.Linear(80, 144, device=fp8_gpu)
     theirs = with_torchao(nn.Sequential(copy.deepcopy(layer)))[0]
     if transposed:
         layer.weight = nn.Parameter(layer.weight.T.contiguous().T)
-    x = torch.randn(*rows, 80, device=fp8_gpu, dtype=torch.bfloat16, requires_grad=True)
-    dy = torch.randn(*rows, 144, device=fp8_gpu, dtype=torch.bfloat16) * 1e-4
+    x = torch.randn(*rows, 80, device=fp8_gpu, dtype=dtype, requires_grad=True)
+    dy = torch.randn(*rows, 144, device=fp8_gpu, dtype=dtype) * 1e-4
 
     def results(y, owner):
         return y, *torch.autograd.grad(y, (x, owner.weight, owner.bias), dy)
@@ -378,21 +381,24 @@ def script(model, device, autocast=False):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("without", [[], ["graph", "unpad", "head"]], ids=["whole", "by blocks"])
-@pytest.mark.parametrize("recipe", ["qlora", "torchao", "asked"])
+@pytest.mark.parametrize("recipe", ["qlora", "torchao", "torchao in fp32", "asked"])
 def test_boost_checks_and_uses_low_precision_layers(fp8_gpu, quick_compiler, recipe, without):
     def train():
         if recipe == "qlora":
             return script(qlora(fp8_gpu, checkpointing=True), fp8_gpu)
         model = build("llama", fp8_gpu, use_cache=False)
-        # In fp32, one value that rounds the other way in FP8 is enough for the check to refuse `fp8`.
-        autocast = recipe == "asked" or fp8_gpu.type == "cuda"
-        return script(with_torchao(model) if recipe == "torchao" else model, fp8_gpu, autocast)
+        return script(model if recipe == "asked" else with_torchao(model), fp8_gpu, "fp32" not in recipe)
 
+    if recipe == "torchao" and fp8_gpu.type == "cpu":
+        pytest.skip("fp32 covers it on the simulated GPU")
     expected = seeded(train)[0]
     with stepbench.boost(without=[*without, *quick(fp8_gpu)], fp8=recipe == "asked") as boost:
         seen = seeded(train)[0]
     (row,) = boost.results().rows
     wanted = {"compile", *([] if recipe == "qlora" else ["fp8"]), *([] if without else ["graph", "unpad"])}
+    if "fp32" in recipe and "the check failed" in row.observed["left_out"].get("fp8", ""):
+        assert fp8_gpu.type == "cuda"  # where one value that rounds the other way in FP8 is enough for that
+        wanted = {"compile"}
     assert wanted <= set(row.observed["techniques"]) and row.check.verdict == "match", row.observed
     if recipe == "qlora":
         assert row.parameters == sum(param.numel() for param in qlora(fp8_gpu, quantized=False).parameters())

@@ -130,6 +130,16 @@ def test_gradient_checkpointing(gpu, reentrant):
     assert {"compile", "head"} <= pair.used, pair.ours.explain()
 
 
+def test_overlap_follows_checkpointing_that_is_switched_during_training(gpu):
+    pair = Pair(build("llama", gpu, use_cache=False), without=["compile"])
+    for seed, checkpointed in enumerate([False, True, False]):
+        for model in pair.models:
+            model.gradient_checkpointing_enable() if checkpointed else model.gradient_checkpointing_disable()
+        pair(text(seed, gpu))
+        assert ("overlap" in pair.used) != checkpointed, pair.ours.explain()
+    pair.assert_same_weights()
+
+
 def test_batch_norm_sees_each_batch_once(gpu):
     pair = Pair(mlp(gpu, torch.nn.BatchNorm1d(10)), loss_fn=squares)
     pair.train(points(seed, gpu, batch=4 + seed // 2) for seed in range(4))

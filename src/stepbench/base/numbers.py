@@ -24,7 +24,7 @@ def size(size_bytes: int | None) -> str:
 
 
 def round_up(count: int, grain: int) -> int:
-    return -(-count // grain) * grain
+    return (count + grain - 1) // grain * grain
 
 
 def ranges(numbers: Iterable[int]) -> str:

@@ -1,6 +1,6 @@
 """What a compiled step is made from."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,11 @@ from stepbench.runtime.replicas import Replicas
 from stepbench.runtime.sharding import Sharding
 
 _CHECKPOINTING_FLAGS = ("gradient_checkpointing", "grad_checkpointing")  # of transformers, diffusers and timm
+
+
+def is_checkpointed(modules: Iterable[torch.nn.Module]) -> bool:
+    """Whether a model's own checkpointing is on, which says that memory matters more than time."""
+    return any(vars(module).get(flag) for module in modules for flag in _CHECKPOINTING_FLAGS)
 
 
 @dataclass
@@ -34,10 +39,6 @@ class StepConfig:
     def __post_init__(self) -> None:
         self.scaler = self.scaler if self.scaler and self.scaler.is_enabled() else None
         self.gpu = cuda.open_gpu(self.device)  # None unless the device is an NVIDIA GPU
-
-    def is_checkpointed(self) -> bool:
-        """Whether the model's own checkpointing is on, which says that memory matters more than time."""
-        return any(vars(part).get(flag) for part in self.model.modules() for flag in _CHECKPOINTING_FLAGS)
 
     def trainable(self) -> list[torch.Tensor]:
         """The parameters of the model and of the optimizer that require a gradient now."""

@@ -18,6 +18,7 @@ from stepbench.fast.compiler.backend import Rewrites
 from stepbench.fast.compiler.match_attention import sdpa_flags
 from stepbench.fast.compiler.match_linear import sizes_suit_fp8
 from stepbench.fast.compiler.regions import Outside, Regions, choose_regions, regions_within_units
+from stepbench.fast.config import is_checkpointed
 from stepbench.fast.ops import fp8
 from stepbench.fast.ops.gradients import Gradients, GradsByParam
 from stepbench.fast.ops.lazy_logits import with_real_logits
@@ -61,6 +62,7 @@ class ForwardBackward:
         self._parts: list[nn.Module] = []
         self.compiled_modules: list[nn.Module] = []
         self._outside: list[nn.Module] = []
+        self._is_checkpointed = False
         self._code = CodeSnapshot([])
         self._regions: dict[Hashable, Regions] = {}
         self._capacity = Capacity()
@@ -78,9 +80,10 @@ class ForwardBackward:
         self.loss_factor = torch.ones((), dtype=torch.float32, device=self.device)
 
     def follow_structure(self) -> None:
-        """Choose the blocks to compile again, if a module or a method was replaced since the last pass."""
+        """Choose the techniques and blocks again, if a module, a method or checkpointing has changed."""
         parts, patched = list(self.model.modules()), self._code.change()
-        if parts == self._parts and not patched:
+        was_checkpointed, self._is_checkpointed = self._is_checkpointed, is_checkpointed(parts)
+        if parts == self._parts and not patched and self._is_checkpointed == was_checkpointed:
             return
         self.techniques.follow_layers()
         modules = (regions_within_units if self.config.sharding else choose_regions)(self.model)
@@ -136,7 +139,7 @@ class ForwardBackward:
         active = [TECHNIQUES[name] for name in techniques if techniques.can_act(name)]
         packing = self.packing if "unpad" in techniques else None
         capacity = functools.partial(self._capacity.rows, host_syncs, gradients, packing)
-        facts = self.shapes_vary, packing, capacity, self.config.is_checkpointed()
+        facts = self.shapes_vary, packing, capacity, self._is_checkpointed
         current = Pass(techniques, self._outside, gradients, regions, outside, *facts)
 
         def finish(loss: Tensor, extras: Any, mark: Mark) -> Outcome:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stepbench.base.numbers import round_up
 from stepbench.compat.scaled_mm import scaled_mm
 
 VALUES, GRADIENTS = torch.float8_e4m3fn, torch.float8_e5m2
@@ -47,7 +48,7 @@ def linears(
 
 def dummy_kinds(rows: Any, inputs: int, outputs: int) -> list[tuple[Sequence[Any], torch.dtype]]:
     """The shapes and dtypes of what `linears` hands out for dW: x.T, dy.T, and their scales."""
-    padded = _rounded_up(rows)
+    padded = round_up(rows, MULTIPLE)
     return [((inputs, padded), VALUES), ((outputs, padded), GRADIENTS), *[((), torch.float32)] * 2]
 
 
@@ -89,16 +90,12 @@ def _scale(parts: Sequence[Tensor], dtype: torch.dtype) -> Tensor:
     return torch.cat(by_row).amax().clamp(min=_SMALLEST_MAXIMUM) / torch.finfo(dtype).max
 
 
-def _rounded_up(size: Any) -> Any:
-    return (size + MULTIPLE - 1) // MULTIPLE * MULTIPLE
-
-
 def _new_outputs(
     parts: list[Tensor], dim: int, scale: Tensor, dtype: torch.dtype, plain: bool, transposed: bool
 ) -> tuple[Tensor, Tensor]:
     shape = list(parts[0].shape)
     shape[dim] = sum(part.shape[dim] for part in parts)
-    shapes = (shape if plain else (0,), (shape[1], _rounded_up(shape[0])) if transposed else (0,))
+    shapes = (shape if plain else (0,), (shape[1], round_up(shape[0], MULTIPLE)) if transposed else (0,))
     return scale.new_empty(shapes[0], dtype=dtype), scale.new_empty(shapes[1], dtype=dtype)
 
 

@@ -7,6 +7,7 @@ autograd, and the Adam updates that follow them, can use the SMs that the backwa
 holds its block's activations until it has run, so a model that is checkpointed to save memory goes without.
 """
 
+from stepbench.fast.config import is_checkpointed
 from stepbench.fast.techniques.direct import NO_LAYER
 from stepbench.fast.techniques.technique import Requires, Technique
 
@@ -18,6 +19,6 @@ TECHNIQUE = Technique(
     fallback_order=50,
     requires=Requires.GPU,
     needs=("graph", "direct"),
-    unsuited_reason=lambda config: _CHECKPOINTED if config.is_checkpointed() else None,
+    unsuited_reason=lambda config: _CHECKPOINTED if is_checkpointed(config.model.modules()) else None,
     unused_reason=lambda current: None if current.gradients.wgrads else NO_LAYER,
 )
