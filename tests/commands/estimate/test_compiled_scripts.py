@@ -67,6 +67,11 @@ def test_compiled_bf16_is_not_predicted_on_a_gpu_that_emulates_it(script, modes,
     assert "which this GPU only emulates" in row.observed["untimed"]
 
 
+def test_eager_bf16_gets_a_warning_only_on_a_gpu_that_emulates_it(script):
+    rows = script("plain", gpu="t4,h100").rows
+    assert [any("only emulates" in text for text in row.warnings) for row in rows] == [True, False]
+
+
 def test_a_boosted_script_needs_room_for_its_first_steps(script, estimate):
     results = script("unfused", compile="off,step")
     written, boosted = results.rows

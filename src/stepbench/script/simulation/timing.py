@@ -4,10 +4,13 @@ from collections.abc import Iterator
 
 import torch
 
+from stepbench.axes.precision import bf16_warnings
 from stepbench.results.row import Row
 from stepbench.script.simulation import answer
 from stepbench.script.simulation.mean_step import MeanStep
+from stepbench.simulator.device.device_mode import GPU
 from stepbench.simulator.time.prediction import predict_time
+from stepbench.simulator.time.roofline import flops_by_precision
 from stepbench.spec.simulation_orders import SimulationOrders
 
 _NOTABLE_ERROR = 0.02
@@ -28,6 +31,8 @@ def add_time(
     if step.padding is not None:
         row.observed["padding"] = step.padding
     predict_time(row, step.phases, orders.target)
+    if "bf16" in flops_by_precision(step.phases):
+        row.warnings += bf16_warnings(GPU)
     for scan, feed in zip(row.observed["scans"], answer.used_feeds(seen), strict=False):
         if feed in (mean.feeds or ()) and (typical := feed.typical):
             load_ms = typical.load_s and 1e3 * typical.load_s * mean.batches_per_update()
