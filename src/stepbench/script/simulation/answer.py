@@ -23,7 +23,7 @@ from stepbench.introspection import quantized
 from stepbench.results.fits import with_uncertainty, withhold_verdict
 from stepbench.results.row import Check, Row
 from stepbench.runtime.optimizers import state_warnings
-from stepbench.script.simulation.feed import Feed, Progress
+from stepbench.script.simulation.feed import Feed, Progress, rows_of
 from stepbench.script.simulation.phases import EVALUATION, Phases
 from stepbench.script.simulation.sizes import Size, size_of
 from stepbench.simulator.compiled.accuracy import allowances
@@ -49,6 +49,8 @@ class Seen:
     simulator: GuessingSimulator
     phases: Phases
     progress: Progress
+    scan_s: float  # for each loader
+    has_trainer: bool = False  # whether Trainer or Lightning runs the loop
     models: weakref.WeakSet[nn.Module] = dataclasses.field(default_factory=weakref.WeakSet)
     optimizers: dict[int, torch.optim.Optimizer] = dataclasses.field(default_factory=dict)
     feeds: dict[object, Feed] = dataclasses.field(default_factory=dict)
@@ -71,6 +73,16 @@ class Seen:
         named = {f"input {index}": value for index, value in enumerate(args)} | kwargs
         self.latest_inputs = size_of(named, reads_values=False)
         self.inputs.setdefault(id(model), set()).add(self.latest_inputs)
+
+    def feed_of(self, loader: Any) -> Feed:
+        """Return the loader's feed. Trainer's new loader for each evaluation needs no new scan."""
+        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
+        collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
+        is_plain = type(sampler) in (torch.utils.data.SequentialSampler, torch.utils.data.RandomSampler)
+        key = (id(loader.dataset), id(collator), rows_of(loader), type(sampler)) if is_plain else id(loader)
+        if key not in self.feeds:
+            self.feeds[key] = Feed(loader, self.scan_s, self.simulator, self.progress)
+        return self.feeds[key]
 
     def tensors(self) -> Iterator[torch.Tensor]:
         """Yield the parameters and buffers of all models."""

@@ -16,6 +16,7 @@ from typing import Any
 
 from stepbench.script.simulation.scan import ITERATE, Scan, scan
 from stepbench.script.simulation.typical import Typical, sample
+from stepbench.script.timeline.work import batch_size_of
 from stepbench.simulator.device.guessing import GuessingSimulator
 
 _SETTLING = 4  # evaluation batches after the candidates, which show whether results pile up on the GPU
@@ -165,3 +166,8 @@ class Batches:
 
     def __len__(self) -> int:
         return len(self._feed.loader)
+
+
+def rows_of(loader: Any) -> int:
+    """Return the loader's batch size, or 1 if its dataset makes the batches."""
+    return batch_size_of(loader) or 1

@@ -11,8 +11,6 @@ import functools
 import os
 import sys
 import time
-import weakref
-from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NoReturn
 
@@ -22,7 +20,6 @@ from torch.compiler import is_dynamo_compiling
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader
 
-from stepbench.axes.optimizer import params_of
 from stepbench.base.errors import UnsupportedError, summary
 from stepbench.base.patches import patched
 from stepbench.compat import patch_points
@@ -33,9 +30,9 @@ from stepbench.script.simulation import answer, own_code, timing
 from stepbench.script.simulation.feed import Batches, Feed, Progress
 from stepbench.script.simulation.later_changes import LaterChanges
 from stepbench.script.simulation.mean_step import MeanStep
+from stepbench.script.simulation.pending import Prepared
 from stepbench.script.simulation.phases import EVALUATION, Phases
 from stepbench.script.simulation.sizes import size_of
-from stepbench.script.simulation.unreached import UnreachedSites
 from stepbench.script.simulation.updates import Segment, Updates
 from stepbench.simulator.compiled.calls import Unpredictable
 from stepbench.simulator.context import SimulatedGpu, needs_real_gpu
@@ -67,18 +64,11 @@ class Session(answer.Seen):
         contexts: contextlib.ExitStack,
     ) -> None:
         assert isinstance(gpu.simulator, GuessingSimulator)
-        super().__init__(gpu, gpu.simulator, Phases(gpu.simulator), Progress())
+        super().__init__(gpu, gpu.simulator, Phases(gpu.simulator), Progress(), orders.scan_s)
         self._orders, self._send, self.contexts, self._pid = orders, send, contexts, os.getpid()
-        self.has_trainer = False  # whether Trainer or Lightning runs the loop
-        self.awaits_validation = False  # it has one to run
-        self._saw_eval_mode = False  # a pass without gradients may also be a part of each training step
-        self._sites = UnreachedSites()
-        self.later_changes = LaterChanges(self._sites)
-        self._loaders = weakref.WeakKeyDictionary[
-            DataLoader[Any], list[own_code.Line]
-        ]()  # where each is made
-        self._created: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-        self._steps: Counter[int] = Counter()  # by optimizer
+        self.awaits_validation = False  # a trainer has one to run
+        self._prepared = Prepared()
+        self.later_changes = LaterChanges(self._prepared.sites)
         self._passes = self._passes_in_update = self._calls_when_cut = 0
         self._by_hand: list[tuple[torch.Tensor, int]] = []  # without an optimizer: parameters and versions
         self._training_seen_at: float | None = None
@@ -134,7 +124,7 @@ class Session(answer.Seen):
             return call(module, *args, **kwargs)
         if module not in self.models:
             self._add_model(module)
-        self._sites.note_stack()
+        self._prepared.sites.note_stack()
         is_trained = any(weight.requires_grad for weight in module.parameters())
         if torch.is_grad_enabled() and is_trained:
             progress.training_calls += 1
@@ -142,12 +132,13 @@ class Session(answer.Seen):
             self._updates.note_training_call(module, args, kwargs)
             if not self._is_on_typical:
                 self.note_inputs(module, args, kwargs)
-            self._sites.training = own_code.stack()
+            self._prepared.sites.training = own_code.stack()
         elif is_trained and (not module.training or self.phases.current != "forward"):
             progress.inference_calls += 1
             self.phases.enter(EVALUATION)
             self._updates.begin("forward", may_be_occasional=True)
-            self.evaluated, self._saw_eval_mode = True, self._saw_eval_mode or not module.training
+            self.evaluated = True
+            self._prepared.saw_eval_mode |= not module.training
         else:  # a frozen model, such as a teacher
             self._updates.begin("forward", may_be_occasional=True)
             if not self._is_on_typical:
@@ -170,7 +161,7 @@ class Session(answer.Seen):
         self.phases.add_model(model)
 
     def _train(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        self._sites.note_stack()
+        self._prepared.sites.note_stack()
         return call(*args, **kwargs)
 
     def _state_dict(self, call: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -184,7 +175,7 @@ class Session(answer.Seen):
             self.generations.setdefault(self._updates.feed, line)
 
     def _no_grad(self, call: Callable[..., Any], context: object) -> Any:
-        self._sites.note_no_grad(depth=2)
+        self._prepared.sites.note_no_grad(depth=2)
         return call(context)
 
     def _requires_grad(
@@ -220,22 +211,22 @@ class Session(answer.Seen):
         self._updates.end_backward(len(trained))
         self.phases.label_gradients(trained)
         self.phases.enter("optimizer")
-        self._by_hand = [] if self._created else [(weight, version(weight)) for weight in trained]
+        self._by_hand = [] if self._prepared.optimizers else [(weight, version(weight)) for weight in trained]
         return result
 
     def _optimizer_created(self, call: Callable[..., None], optimizer: torch.optim.Optimizer) -> None:
         call(optimizer)
-        self._created.add(optimizer)
+        self._prepared.optimizers.add(optimizer)
         self.progress.has_model = True
 
     def _after_step(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if not (self._passes or self.progress.training_calls):
             return  # a step before any gradient, as to silence a scheduler's warning
         self._updates.end_step()
-        self._steps[id(optimizer)] += 1
+        self._prepared.steps[id(optimizer)] += 1
         self.optimizers[id(optimizer)] = optimizer
         self.phases.label_state(self.optimizers.values())
-        if max(self._steps.values()) > self.progress.updates:
+        if max(self._prepared.steps.values()) > self.progress.updates:
             self._end_update()
 
     def _end_update(self) -> None:
@@ -256,9 +247,12 @@ class Session(answer.Seen):
             self._settle()
         is_covered = all(feed.is_covered for feed in self._training_feeds())
         self._updates.record(not self._mean.is_done and (is_covered or self._is_on_typical))
-        if self.has_seen_training and (self._answer or not (self.awaits_validation or self._pending())):
+        if self.has_seen_training and (self._answer or not self._has_more_to_show()):
             self._stop()
         self._stop_if_out_of_time()
+
+    def _has_more_to_show(self) -> bool:
+        return self.awaits_validation or bool(self._prepared.pending(self))
 
     def _apply_compiler(self, segments: list[Segment]) -> None:
         """Give the latest allocations and these segments their compiled form, or end the script."""
@@ -301,7 +295,7 @@ class Session(answer.Seen):
         if not self._orders.target.is_named:  # no time is predicted
             self._mean.is_done = True
             return
-        if not (self.awaits_validation or self._pending()):
+        if not self._has_more_to_show():
             self._answer, self.progress.has_peak = self._memory_row(False, None), True
             self.report(has_ended=False)  # in case the process does not live to give a time
         self._mean.start(self._training_feeds(), self.simulator)
@@ -330,61 +324,14 @@ class Session(answer.Seen):
         if share > _UNCUT_SHARE and not self.progress.ends_epochs:
             self.progress.ends_epochs, self._calls_when_cut = True, self.progress.training_calls
 
-    def _pending(self, has_ended: bool = False) -> list[str]:
-        """Describe what the script has prepared and not yet done.
-
-        If it `has_ended` with no epoch cut short, what it has left undone is no part of the real run either.
-        """
-        if has_ended and not self.progress.ends_epochs:
-            return []
-        was_cut = not has_ended or self.progress.has_cut_epoch  # and not just stopped by its trainer
-        pending = []
-        evaluated = [feed for feed in self.feeds.values() if feed.evaluates]
-        for loader in list(self._loaders) if was_cut else ():
-            if self._may_need_more(loader, evaluated):
-                pending.append(f"a DataLoader with batches of {_rows(loader):,} was never used")
-        # A pass in eval mode without a loader may be only a check of shapes, or a sample.
-        line = None if self._saw_eval_mode and evaluated else self._sites.evaluation(of_trainers=False)
-        if was_cut and (self.has_trainer or not self._saw_eval_mode):
-            line = line or self._sites.evaluation(of_trainers=True)
-        if line:
-            pending = [f"{line} looks like evaluation, and was not reached"]
-        elif was_cut and not has_ended and (line := self._sites.later_stage()):
-            pending.append(f"{line} makes another DataLoader or trains again, and was not reached")
-        steady = [optimizer for key, optimizer in self.optimizers.items() if self._steps[key] > 1]
-        stepped = {id(weight) for optimizer in steady for weight in params_of(optimizer)}
-        for optimizer in self._created:
-            if not stepped.issuperset(map(id, params_of(optimizer))):
-                pending.append(f"the optimizer {type(optimizer).__name__} did not get to its second step")
-        return list(dict.fromkeys(pending))
-
-    def _may_need_more(self, loader: DataLoader[Any], evaluated: list[Feed]) -> bool:
-        """Whether the loader has not been used, and has a larger batch than those that were evaluated."""
-        used = (feed.loader for feed in self.feeds.values() if feed.is_used)
-        if any(loader.dataset is other.dataset and _rows(loader) <= _rows(other) for other in used):
-            return False
-        if _rows(loader) > max((_rows(feed.loader) for feed in evaluated), default=0):
-            return True
-        return self._feed_of(loader).largest > max(feed.largest for feed in evaluated)
-
     def _loader_created(self, call: Callable[..., None], loader: Any, *args: Any, **kwargs: Any) -> None:
         call(loader, *args, **kwargs)
-        self._sites.note_stack()
-        self._loaders[loader] = own_code.stack()
+        self._prepared.sites.note_stack()
+        self._prepared.loaders[loader] = own_code.stack()
 
     def _iterate(self, call: Callable[..., Any], loader: Any) -> Batches:
-        (feed := self._feed_of(loader)).is_used = True
+        (feed := self.feed_of(loader)).is_used = True
         return Batches(feed, self._updates.note_batch)
-
-    def _feed_of(self, loader: Any) -> Feed:
-        # Trainer makes a new loader for each evaluation, which needs no new scan.
-        sampler = getattr(loader.batch_sampler, "sampler", loader.batch_sampler)
-        collator = getattr(loader.collate_fn, "data_collator", loader.collate_fn)
-        is_plain = type(sampler) in (torch.utils.data.SequentialSampler, torch.utils.data.RandomSampler)
-        key = (id(loader.dataset), id(collator), _rows(loader), type(sampler)) if is_plain else id(loader)
-        if key not in self.feeds:
-            self.feeds[key] = Feed(loader, self._orders.scan_s, self.simulator, self.progress)
-        return self.feeds[key]
 
     def report(self, error: BaseException | None = None, has_ended: bool = True) -> None:
         """Send the row, or the reason why there is none. The parent explains an ordinary failure."""
@@ -419,7 +366,7 @@ class Session(answer.Seen):
     def _memory_row(self, has_ended: bool, error: BaseException | None) -> tuple[Row, list[str]]:
         """Return the row without its time, and the signs that the script's later steps are different."""
         self._apply_compiler([])
-        pending = [f"{text}." for text in self._pending(has_ended)]
+        pending = [f"{text}." for text in self._prepared.pending(self, has_ended)]
         changes = [] if has_ended and not self.progress.ends_epochs else self._doubts_about_later()
         row = answer.fill(self._orders, self, pending + changes, error)
         row.observed |= self._boosted.observations() if self._boosted else {}
@@ -428,7 +375,7 @@ class Session(answer.Seen):
     def _doubts_about_later(self) -> list[str]:
         for feed in self.feeds.values():
             if feed.trains and not self.has_trainer:
-                self.later_changes.note_training_loader(self._loaders.get(feed.loader, []))
+                self.later_changes.note_training_loader(self._prepared.loaders.get(feed.loader, []))
         return list(self.later_changes.doubts(self.models))
 
     def _fail(self, reason: str) -> NoReturn:
@@ -452,7 +399,3 @@ class Session(answer.Seen):
             with contextlib.suppress(AttributeError, OSError, ValueError):
                 stream.flush()
         os._exit(0)
-
-
-def _rows(loader: Any) -> int:
-    return int(loader.batch_size or getattr(loader.batch_sampler, "batch_size", None) or 1)
