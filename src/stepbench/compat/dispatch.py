@@ -85,3 +85,15 @@ def has_mask(indices: Sequence[Tensor | None]) -> bool:
 def talks_to_ranks(func: Any) -> bool:
     """Whether the operator is a torch.distributed collective or point-to-point call."""
     return "c10d" in func.namespace
+
+
+def is_functional_collective(func: Any) -> bool:
+    """Whether the operator starts one of the collectives that DTensors use."""
+    name = func.overloadpacket.__name__
+    is_bookkeeping = name in ("wait_tensor", "_wrap_tensor_autograd")
+    return name == "shard_dim_alltoall" or (func.namespace == "_c10d_functional" and not is_bookkeeping)
+
+
+def wait_for_collective(result: Tensor) -> None:
+    """Wait for the functional collective that gave this tensor."""
+    torch.ops._c10d_functional.wait_tensor(result)

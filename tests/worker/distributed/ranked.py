@@ -29,6 +29,15 @@ def plain(batch=8, width=16):
     return model, {"x": torch.randn(batch, width), "y": torch.randn(batch, 1)}, _loss
 
 
+def slow_link():
+    """Each collective of a DTensor takes 50 ms. FSDP2's own do not wait in this way."""
+    operators, wait = torch.ops._c10d_functional, torch.ops._c10d_functional.wait_tensor
+    slow = lambda tensor: time.sleep(0.05) or wait(tensor)  # noqa: E731
+    slow.default = wait.default
+    operators.wait_tensor = slow
+    return plain()
+
+
 class _Tempered(nn.Module):
     def __init__(self):
         super().__init__()

@@ -93,6 +93,18 @@ def test_only_the_last_micro_batch_communicates(run, tmp_path):
     assert any("all ranks have the same batch" in text for text in ddp.warnings)
 
 
+def test_the_collectives_of_a_sharded_update_count_as_communication(run):
+    options = {
+        "parallel": "fsdp",
+        "optimizer": "adamw,muon",
+        "optimizer_arg": {"lr": 0.001},
+        "steps": 2,
+        "warmup": 1,
+    }
+    adamw, muon = run(f"{RANKED}:slow_link", **BOTH | options).rows
+    assert adamw.communication_ms.median < 100 < muon.communication_ms.median
+
+
 def test_a_failing_rank_is_named_and_the_grid_goes_on(run, tmp_path):
     faults = {"fault": ["kill", "oom", "raise", "none"], "folder": str(tmp_path)}
     killed, full, raised, well = run(f"{RANKED}:faulty", **BOTH | {"parallel": "ddp"}, set=faults).rows

@@ -1,14 +1,18 @@
-"""Measure the time that communication adds to a rank's forward and backward passes."""
+"""Measure the time that communication adds to a rank's forward and backward passes, and to its update."""
 
 import collections
 import contextlib
 import re
 
+import torch
+
+from stepbench.axes.phases import has_update
 from stepbench.meters.clock import latency_ms
 from stepbench.meters.profiler import operator_calls
 from stepbench.results.rank_metrics import straggler
 from stepbench.results.row import Process, RankSamples
 from stepbench.runtime.state.undo import Snapshot
+from stepbench.worker.measure.collectives import Collectives
 from stepbench.worker.steps.parallel_step import ParallelStep
 from stepbench.worker.steps.step import Step
 
@@ -23,23 +27,42 @@ _ROUTING_WARNING = (
 def record_communication(step: Step, process: Process) -> list[str]:
     """Time the passes with and without communication, and store both in `process.ranks`. Returns warnings.
 
-    The two alternate, so that drift cancels. No parameter changes.
+    The two alternate, so that drift cancels. The update's collectives are added to the first, without its
+    computation. Under FSDP2, one more update runs to find them.
     """
     if not isinstance(step, ParallelStep):
         return []
     loss, snapshot = step.last_loss, Snapshot(step.buffers(), step.device, None)
     if is_sound := not (step.gathers_parameters and step.world.any(_work_depends_on_parameters(step))):
         times: dict[bool, list[float]] = {False: [], True: []}
+        of_update = _collectives_of_update(step)
+
+        def communicating() -> None:
+            step.compute_gradients()
+            of_update.replay()
+
         for pair in range(max(_MIN_PAIRS, min(_MAX_PAIRS, len(process.step_ms) // 2))):
             for local_only in (bool(pair % 2), not pair % 2):
                 with step.without_communication() if local_only else contextlib.nullcontext():
                     step.world.wait_for_all()
-                    times[local_only].append(round(latency_ms(step.compute_gradients, step.device), 5))
+                    work = step.compute_gradients if local_only else communicating
+                    times[local_only].append(round(latency_ms(work, step.device), 5))
                 step.clear_gradients()
         process.ranks = [RankSamples(step_ms=process.step_ms, passes_ms=times[False], work_ms=times[True])]
     step.last_loss = loss
     snapshot.restore()
     return [] if is_sound else [_ROUTING_WARNING]
+
+
+def _collectives_of_update(step: ParallelStep) -> Collectives:
+    """Record what an update sends. On shards, clipping needs a norm, and Muon needs whole matrices."""
+    collectives = Collectives()
+    if step.gathers_parameters and has_update(step.phases):
+        step.compute_gradients()
+        with torch.compiler.set_stance("force_eager"), collectives:
+            step.update()
+        step.clear_gradients()
+    return collectives
 
 
 def _work_depends_on_parameters(step: ParallelStep) -> bool:
