@@ -1,6 +1,7 @@
 """The command as a user starts it."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -112,6 +113,14 @@ def test_models_and_doctor():
     assert "124,439,808" in command("models").stdout
     done = command("doctor")
     assert done.returncode == 0 and "SDPA kernels" in done.stdout and "math" in done.stdout
+
+
+@pytest.mark.slow
+def test_doctor_says_which_library_is_installed_and_broken(tmp_path, monkeypatch):
+    (tmp_path / "timm.py").write_text("raise OSError('no libcudart')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    text = " ".join(command("doctor").stdout.split())
+    assert re.search(r"no timm \S+ fails to import: OSError: no libcudart", text) and "ok pandas" in text
 
 
 def test_the_parent_starts_no_blas_threads_and_leaves_the_environment_alone():

@@ -17,7 +17,7 @@ def import_extra(
     # The library's own name is given, since stepbench is not on PyPI and has no extras there.
     try:
         return importlib.import_module(name)
-    except ImportError as error:
+    except Exception as error:  # a build for another torch or CUDA may raise anything
         if isinstance(error, ModuleNotFoundError) and error.name in (name, name.partition(".")[0]):
             raise error_class(f"{purpose} needs {package}: pip install {package}") from None
         raise error_class(

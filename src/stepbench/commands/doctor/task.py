@@ -1,5 +1,6 @@
 """The worker task of `doctor`. It tests a feature by running it, where that is cheap."""
 
+import importlib
 import os
 import shutil
 import warnings
@@ -9,7 +10,7 @@ import torch
 
 from stepbench.axes import apex, attention, precision
 from stepbench.axes.parallel import backend
-from stepbench.base.errors import UnsupportedError
+from stepbench.base.errors import UnsupportedError, summary
 from stepbench.base.gpus import peak_tflops
 from stepbench.meters.cpu_load import usable_cores
 from stepbench.meters.nvml import Gpu
@@ -29,15 +30,18 @@ _PACKAGES = {
     "pandas": "results.to_pandas() needs it: pip install pandas",
     "wandb": "--wandb needs it: pip install wandb",
 }
+_USED_MODULES = {  # of packages that import little by themselves
+    "transformers": "transformers.modeling_utils",
+    "liger-kernel": "liger_kernel.transformers",
+    "diffusers": "diffusers.models.modeling_utils",
+}
 
 
 def examine(job: Job) -> Iterator[Outcome]:
     """Report the installed libraries, the devices, and the features that they support."""
     device = choose_device("auto")
     findings = [Finding(name="torch", ok=True, detail=str(torch.__version__))]
-    for package, advice in _PACKAGES.items():
-        version = installed(package)
-        findings.append(Finding(name=package, ok=bool(version), detail=version or advice))
+    findings += [_library(package, advice) for package, advice in _PACKAGES.items()]
     findings.append(Finding(name="CPU", ok=True, detail=f"{cpu_name()}, {len(usable_cores())} cores"))
     findings += _gpu(device)
     kernels = [kernel for kernel in attention.SDPA_KERNELS if _sdpa_runs(kernel, device)]
@@ -50,6 +54,17 @@ def examine(job: Job) -> Iterator[Outcome]:
     reason = apex.unsupported_reason("adamw", device)
     findings.append(Finding(name="Apex", ok=not reason, detail=reason or "FusedAdam and FusedSGD"))
     yield Outcome(findings=findings)
+
+
+def _library(package: str, advice: str) -> Finding:
+    """Report whether a library is installed, and whether it imports."""
+    if not (version := installed(package)):
+        return Finding(name=package, ok=False, detail=advice)
+    try:
+        importlib.import_module(_USED_MODULES.get(package, package.replace("-", "_")))
+    except Exception as error:
+        return Finding(name=package, ok=False, detail=f"{version} fails to import: {summary(error, 200)}")
+    return Finding(name=package, ok=True, detail=version)
 
 
 def _gpu(device: torch.device) -> list[Finding]:
