@@ -3,14 +3,17 @@
 import pytest
 import torch
 from recipe_rows import checked_rows
+from torch import nn
 from torchao.float8.float8_linear import Float8Linear
 
 import stepbench
 from stepbench.axes import precision
 from stepbench.base.errors import UnsupportedError
-from stepbench.results.row import Process
+from stepbench.report.precision_notes import recipe_notes
+from stepbench.results.row import Process, Row
 from stepbench.results.stats import Rule
 from stepbench.results.summary import summarize
+from stepbench.workloads import fp8
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
@@ -27,6 +30,30 @@ def test_the_head_the_adapters_and_unaligned_layers_stay_as_they_are():
     assert len(names) == 8 and all("self_attn" in name and "lora" not in name for name in names)
     with pytest.raises(UnsupportedError, match="FP8 would change nothing"):
         converted("mini-gpt2")
+
+
+class NormLast(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Sequential(nn.Linear(16, 16), nn.Tanh()) for _ in range(2))
+        self.head, self.norm = nn.Linear(16, 32), nn.LayerNorm(16)
+
+
+@pytest.mark.parametrize("head_first", [False, True])
+def test_the_head_is_found_wherever_it_is_defined_and_is_named(head_first):
+    model = NormLast()
+    if head_first:
+        model._modules["blocks"] = model._modules.pop("blocks")
+    observed = fp8.apply(model, 16)
+    (note,) = recipe_notes(Row(id="", model="", variant={}, observed=observed))
+    assert note == "2 of 3 linear layers are in FP8. Left out: head."
+
+
+def test_a_model_that_is_converted_already_is_refused_for_that():
+    model = NormLast()
+    fp8.apply(model, 16)
+    with pytest.raises(UnsupportedError, match="the model's layers are Float8Linear"):
+        fp8.apply(model, 16)
 
 
 @pytest.mark.parametrize(

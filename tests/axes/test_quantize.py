@@ -13,8 +13,11 @@ import stepbench
 from stepbench.axes.phases import OPTIMIZER_ALONE
 from stepbench.base.errors import UnsupportedError, UsageError
 from stepbench.report.labels import Labels
-from stepbench.report.precision_notes import approximation_notes
+from stepbench.report.precision_notes import approximation_notes, recipe_notes
 from stepbench.results.row import Row
+from stepbench.spec.model_spec import parse_model
+from stepbench.spec.settings import Settings
+from stepbench.worker.steps.assemble import assemble
 from stepbench.workloads import nf4
 from stepbench.workloads.adopt import adopt
 from stepbench.workloads.deferred_weights import DeferredWeights
@@ -189,6 +192,21 @@ def test_tune_takes_nf4_when_it_is_listed_and_gives_its_error(run):
     text = " ".join(rendered(results).split())
     assert "it changes the numbers (the error is" in text and "14 of 15 linear layers are in NF4" in text
     assert "gradients, with random weights)" in text and "--weights pretrained measures" in text
+
+
+def test_a_function_that_quantizes_its_own_model_is_labelled_so(tmp_path):
+    (tmp_path / "own.py").write_text(
+        "import bitsandbytes, torch\n"
+        "def build():\n"
+        "    packed = bitsandbytes.nn.Linear4bit(64, 64, quant_type='fp4').to('cpu')\n"
+        "    model = torch.nn.Sequential(packed, torch.nn.Linear(64, 2))\n"
+        "    return model, torch.ones(2, 64), lambda model, x: model(x).sum()\n"
+    )
+    chosen = variant(precision="fp32", optimizer=None)
+    made = assemble(parse_model(f"{tmp_path}/own.py:build"), chosen, Settings(), torch.device("cpu"))
+    assert list(recipe_notes(made.row("1", "own"))) == [
+        "the function has quantized its model itself, in fp4."
+    ]
 
 
 def test_optim_does_not_say_that_nf4_changes_its_numbers():

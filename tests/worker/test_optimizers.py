@@ -16,11 +16,13 @@ from stepbench.axes import train
 from stepbench.axes.optimizer import params_of
 from stepbench.commands.tune.emit.script import training_script
 from stepbench.introspection.parameter_roles import hidden_matrices, name_patterns
+from stepbench.introspection.structure import repeated_blocks
 from stepbench.report.optimizer_notes import optimizer_notes
 from stepbench.runtime.combined_optimizer import parts_of
 from stepbench.spec.model_spec import parse_model
 from stepbench.spec.settings import Settings
 from stepbench.worker.steps.assemble import assemble
+from stepbench.workloads import nf4
 
 MODELS = ROOT / "tests" / "optimizer_models.py"
 SMALL = {"batch": 2, "seq": 8, "precision": "fp32", "attention": "sdpa"}
@@ -59,6 +61,16 @@ def test_without_blocks_muon_gets_all_linear_layers_but_the_last_and_no_tied_one
     model = nn.Sequential(*layers, *(nn.Linear(4, 4) for _ in range(3)))
     model[4].weight = model[0].weight
     assert hidden_names(model) == ["3.weight_ih_l0", "3.weight_hh_l0", "5.weight"]
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_adapters_and_4_bits_do_not_make_a_layer_a_block(quantized):
+    model = nn.Sequential(*(nn.Linear(64, 64) for _ in range(3)))
+    if quantized:
+        nf4.convert(model, nf4.settings("fp32"), torch.device("cpu"))
+    assert not repeated_blocks(model)
+    names = hidden_names(train.apply(model, "lora:2"))
+    assert [name.split(".")[2] for name in names] == ["0", "0", "1", "1"]
 
 
 def test_patterns_select_exactly_the_given_parameters():

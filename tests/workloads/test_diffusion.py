@@ -299,3 +299,10 @@ def test_each_fp32_weight_is_freed_as_it_is_cast():
             getattr(diffusers, preset.architecture), preset.config, torch.device("cpu"), torch.bfloat16
         )
     assert len(alive) > 10 and not any(alive)
+
+
+@pytest.mark.slow
+def test_a_config_whose_samples_are_not_square_gets_the_side_with_as_many_pixels(run, tmp_path):
+    folder = save(tmp_path / "unet", "UNet2DConditionModel", **UNET | {"sample_size": [8, 32]})
+    (row,) = run(str(folder), batch=1, phases="no-grad").rows
+    assert any("are 8 × 32" in text and "--image-size near 128" in text for text in row.warnings)

@@ -182,12 +182,11 @@ def observations(model: nn.Module, value: str) -> Observed:
         if listed := re.search(r"[^.]*[^.\d][^.]*\.\d+$", path):  # such as diffusers' to_out.0
             last = listed[0]
         targets.add(f"{last}.{parameter}" if parameter else last)
-        if stack := re.match(r"(.+?)\.\d+\.", path):
-            stacks.add(stack[1])
+        stacks.add(stack[1] if (stack := re.match(r"(.+?)\.\d+\.", path)) else "")
     head = getattr(model, "get_output_embeddings", lambda: None)()
     linear = set(filter(_is_linear, model.modules())) - {head}
     return {
         "lora_targets": sorted(targets),
-        "lora_within": sorted(stacks),
+        "lora_within": [] if "" in stacks else sorted(stacks),
         "lora_all_linear": linear <= adapted,
     }

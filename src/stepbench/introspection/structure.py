@@ -42,8 +42,9 @@ def repeated_blocks(model: nn.Module) -> list[nn.Module]:
 def _is_block(module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or next(module.parameters(), None) is None:
         return False
-    single_layer = type(module).__module__.startswith("torch.nn.") and next(module.children(), None) is None
-    return not single_layer
+    layer = getattr(module, "base_layer", module)  # PEFT's adapters do not make a layer a block
+    is_single = type(layer).__module__.startswith("torch.nn.") and next(layer.children(), None) is None
+    return not (is_single or isinstance(layer, nn.Linear))  # as are those in 4 bits or FP8
 
 
 def is_transformers_model(module: nn.Module) -> bool:

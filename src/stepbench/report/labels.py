@@ -90,12 +90,11 @@ def _texts(variant: Variant) -> dict[tuple[str, str], str]:
 
 
 def _texts_as_run(row: Row) -> dict[tuple[str, str], str]:
-    """Like `_texts`, but add the real dtype if the step overrides its precision, as with its own
-    autocast.
-    """
-    columns = _texts(row.variant)
-    if (kind := row.observed.get("computes_in")) and ("precision", "precision") in columns:
-        columns["precision", "precision"] += f" (runs in {kind})"
+    """Like `_texts`, but add the real dtype if the step overrides an axis, as with its own autocast."""
+    columns, seen = _texts(row.variant), row.observed
+    for axis, kind in (("precision", seen.get("computes_in")), ("quantize", seen.get("own_quantization"))):
+        if kind and (axis, axis) in columns:
+            columns[axis, axis] += f" (runs in {kind})"
     return columns
 
 

@@ -19,14 +19,23 @@ def recipe_notes(row: Row) -> Iterator[str]:
     seen = row.observed
     if count := seen.get("nf4_linears"):
         nested = ", with double quantization" if seen.get("nf4_double_quant") else ""
-        dtype = seen.get("nf4_compute_dtype")
-        yield f"{count} of {seen.get('linears')} linear layers are in NF4{nested}, and compute in {dtype}."
+        yield _converted(row, count, f"NF4{nested}, and compute in {seen.get('nf4_compute_dtype')}")
+    if kind := seen.get("own_quantization"):
+        yield f"the function has quantized its model itself, in {kind}."
     if count := seen.get("fp8_linears"):
         share = f", with {share_:.0%} of the matmul FLOPs" if (share_ := seen.get("fp8_share")) else ""
         pads = " torchao pads their tokens to a multiple of 16." if seen.get("fp8_pads") else ""
-        yield f"{count} of {seen.get('linears')} linear layers are in FP8{share}.{pads}"
+        yield _converted(row, count, f"FP8{share}") + pads
     if names := seen.get("liger_kernels"):
         yield f"Liger's kernels ran: {', '.join(map(str, names))}."
+
+
+def _converted(row: Row, count: int, how: str) -> str:
+    """Count the converted layers, and name the others, since the choice of a head is only a guess."""
+    linears, names = row.observed.get("linears", 0), row.observed.get("unconverted_linears") or []
+    more = f" and {rest} more" if (rest := linears - count - len(names)) > 0 else ""
+    left_out = f" Left out: {', '.join(map(str, names))}{more}." if names else ""
+    return f"{count} of {linears} linear layers are in {how}.{left_out}"
 
 
 def approximation_notes(row: Row, labels: Labels) -> Iterator[str]:

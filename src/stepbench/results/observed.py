@@ -40,6 +40,10 @@ class Observed(TypedDict, total=False):
 
     linears: int
     """With nf4 or FP8, the model's linear layers, without adapters."""
+    unconverted_linears: list[str]
+    """The first three of those that were not converted."""
+    own_quantization: str
+    """The 4-bit type, such as nf4, in which a function has quantized its model itself."""
     nf4_linears: int
     nf4_compute_dtype: str
     nf4_double_quant: bool
@@ -55,7 +59,7 @@ class Observed(TypedDict, total=False):
 
     lora_targets: list[str]
     lora_within: list[str]
-    """The stacks of layers that have adapters."""
+    """The stacks of layers that have adapters, if no adapter is outside them."""
     lora_all_linear: bool
     checkpointed: dict[str, Any]
     """The method that enabled checkpointing, and the models that it was called on."""
@@ -122,6 +126,8 @@ class Observed(TypedDict, total=False):
     """For each of the script's data loaders, what was scanned and the largest batch that was found."""
     steady_memory: dict[str, Any]
     """For a compiled or boosted script, the `peak_bytes` and `reserved_bytes` of its later updates alone."""
+    untried_remedies: list[str]
+    """Why some of an estimate's remedies could not be tried."""
     untimed: str
     """Why an estimate has no predicted time."""
     doubts: list[str]

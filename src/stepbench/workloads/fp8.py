@@ -8,7 +8,7 @@ from torch import nn
 
 from stepbench.base.errors import UnsupportedError
 from stepbench.base.extras import import_extra
-from stepbench.introspection.linears import hidden_linears, is_linear
+from stepbench.introspection.linears import hidden_linears, is_linear, unconverted_linears
 from stepbench.results.observed import Observed
 
 _ALIGNMENT = 16  # of an FP8 matmul's inner dimension and columns
@@ -27,6 +27,12 @@ def apply(model: nn.Module, tokens: int | None) -> Observed:
         if type(module) is nn.Linear and not any(size % _ALIGNMENT for size in module.weight.shape)
     }
     if not chosen:
+        own = {type(part).__name__ for part in model.modules() if isinstance(part, nn.Linear)} - {"Linear"}
+        if own:
+            raise UnsupportedError(
+                f"FP8 would change nothing: the model's layers are {' and '.join(sorted(own))}, and only a "
+                "plain nn.Linear is converted. If it converts or quantizes them itself, leave out fp8."
+            )
         raise UnsupportedError(
             "FP8 would change nothing: besides its head, the model has no nn.Linear whose sizes are "
             f"multiples of {_ALIGNMENT}. torchao converts no other layer, such as GPT-2's Conv1D."
@@ -38,7 +44,12 @@ def apply(model: nn.Module, tokens: int | None) -> Observed:
         config=float8.Float8LinearConfig(pad_inner_dim=pads),
         module_filter_fn=lambda module, name: module in modules,
     )
-    return {"fp8_linears": len(chosen), "linears": sum(map(is_linear, model.modules())), "fp8_pads": pads}
+    return {
+        "fp8_linears": len(chosen),
+        "linears": sum(map(is_linear, model.modules())),
+        "unconverted_linears": unconverted_linears(model),
+        "fp8_pads": pads,
+    }
 
 
 def tokens_of_every_layer(model: Any, batch: Any) -> int | None:

@@ -11,7 +11,13 @@ from stepbench.base.errors import UnsupportedError, UsageError, summary
 from stepbench.base.extras import import_extra
 from stepbench.compat.low_precision import quantizes
 from stepbench.introspection import quantized, structure
-from stepbench.introspection.linears import hidden_linears, is_linear, is_transposed, plain_linears
+from stepbench.introspection.linears import (
+    hidden_linears,
+    is_linear,
+    is_transposed,
+    plain_linears,
+    unconverted_linears,
+)
 from stepbench.results.observed import Observed
 
 _NOTABLY_UNQUANTIZED = 0.5
@@ -112,6 +118,7 @@ def prepare(model: nn.Module, warnings: list[str]) -> Observed:
     return {
         "nf4_linears": len(layers),
         "linears": sum(map(is_linear, model.modules())),
+        "unconverted_linears": unconverted_linears(model),
         "nf4_compute_dtype": str(first.compute_dtype).removeprefix("torch."),
         "nf4_double_quant": bool(first.weight.quant_state.nested),
     }

@@ -1,6 +1,7 @@
 """Whether a row fits, the largest batch, and what would make it fit."""
 
 import json
+import sys
 from types import SimpleNamespace
 
 import jsonschema
@@ -141,6 +142,20 @@ def test_a_model_that_needs_qlora_takes_few_estimates(batch, capacity, milder, m
     (remedy,) = find_remedies(fake({}), fake, facts, capacity * 10**9)
     assert remedy.changes == milder | {"train": "lora:16", "quantize": "nf4"}
     assert len(tried - {frozenset()}) <= most
+
+
+def test_remedies_that_could_not_be_tried_are_named(monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    asked = variant(batch=1, precision="bf16-true", checkpointing="on", optimizer="adamw")
+    held = {"parameters": 10**9, "optimizer_state": 10**11}
+    row = Row(id="", model="", variant=asked, memory=Memory(at_peak=held, by_kind=held), fits="no")
+    failed = Row(id="", model="", variant=asked, status="error", reason="ImportError: no libcudart.")
+    facts = Facts(device="cuda", bf16=True, environment={}, optimizers={})
+    assert find_remedies(row, lambda changes: failed, facts, 10**10) == []
+    assert row.observed["untried_remedies"] == [
+        "QLoRA was not tried: pip install bitsandbytes.",
+        "A change of --train failed: ImportError: no libcudart.",
+    ]
 
 
 @pytest.mark.slow

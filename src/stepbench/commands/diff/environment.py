@@ -20,6 +20,7 @@ _OBSERVED = (
     "model_class",
     "computes_in",
     "backend_flags",
+    "own_quantization",
     "nf4_linears",
     "fp8_linears",
     "liger_kernels",

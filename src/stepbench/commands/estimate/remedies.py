@@ -30,33 +30,45 @@ from stepbench.commands.estimate.estimator import Estimate
 from stepbench.commands.estimate.max_batch import smallest_batch
 from stepbench.results.row import Remedy, Row, Variant
 from stepbench.spec.job import Facts
+from stepbench.spec.settings import flag
 
 _Test = Callable[[Sequence[Variant]], bool]  # of changes that are made together
 
 _MAX_REMEDIES = 3
 _LORA = "lora:16"
+_LIBRARIES = {  # by the axis that a remedy changes
+    "kernels": ("Liger", "liger-kernel"),
+    "optimizer": ("8-bit AdamW", "bitsandbytes"),
+    "quantize": ("QLoRA", "bitsandbytes"),
+}
 CHANGES_THE_NUMERICS = {"precision", "train", "optimizer", "quantize"}
 
 
 def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> list[Remedy]:
-    """Return up to three remedies for `row`: a combination of mild changes, if any, and single changes."""
+    """Return up to three remedies for `row`: a combination of mild changes, if any, and single changes.
+
+    If some could not be tried, the row's `observed` gets the reasons.
+    """
+    untried: list[str] = []
 
     def may_fit(changes: Sequence[Variant]) -> bool:
         return _lower_bound_bytes(row, _merged(changes)) + CONTEXT_BYTES < capacity
 
     def fits(changes: Sequence[Variant]) -> bool:
         merged = _merged(changes)
-        return (
-            bool(changes)
-            and may_fit(changes)
-            and _micro_batch_bound_bytes(row, merged, estimate) < capacity
-            and estimate(merged).fits == "yes"
-        )
+        if not (changes and may_fit(changes) and _micro_batch_bound_bytes(row, merged, estimate) < capacity):
+            return False
+        changed = estimate(merged)
+        if len(changes) == 1 and changed.status in ("error", "crashed", "timeout"):
+            untried.append(f"A change of {' and '.join(map(flag, merged))} failed: {changed.reason}")
+        return changed.fits == "yes"
 
     sizes = _micro_batch_sizes(row)
     if sizes and _lower_bound_bytes(row, {}) < capacity:  # otherwise no batch size can fit
         sizes = _micro_batch_sizes(row, smallest_batch(estimate))
     changes = list(_mildest_first(row, facts, sizes, estimate))
+    untried += filter(None, map(_missing_library, changes))
+    changes = [change for change in changes if not _missing_library(change)]
     found: list[list[Variant]] = []
     for change in changes:
         if len(found) < _MAX_REMEDIES and fits([change]):
@@ -70,6 +82,8 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
             combination = rest if fits(rest) else combination
         if combination:
             found.insert(0, combination)
+    if untried:
+        row.observed["untried_remedies"] = list(dict.fromkeys(untried))
     return [_remedy(row, _merged(combination), estimate, fits) for combination in found[:_MAX_REMEDIES]]
 
 
@@ -123,22 +137,26 @@ def _mildest_first(row: Row, facts: Facts, sizes: list[int], estimate: Estimate)
     if trains and variant["checkpointing"] == "off":
         yield {"checkpointing": "on"}
     is_language_model = row.observed.get("task") == "causal LM"
-    if trains and is_language_model and variant["kernels"] == "off" and _has("liger_kernel"):
+    if trains and is_language_model and variant["kernels"] == "off":
         yield {"kernels": "liger"}
     if variant["precision"] in ("fp32", "tf32"):
         yield {"precision": "bf16-mixed" if facts.bf16 else "fp16-mixed"}
-    if optimizer and variant["optimizer"] == APPROXIMATED[ADAMW_8BIT] and _has("bitsandbytes"):
+    if optimizer and variant["optimizer"] == APPROXIMATED[ADAMW_8BIT]:
         yield {"optimizer": ADAMW_8BIT, "optimizer_impl": "loop"}
     if facts.bf16 and PRECISIONS[variant["precision"]].param_dtype == "float32":
         yield {"precision": "bf16-true"}
     if trains and variant["train"] == "all":
         yield {"train": _LORA}
-    if variant["quantize"] == "off" and not is_fp8(variant["precision"]) and _has("bitsandbytes"):
+    if variant["quantize"] == "off" and not is_fp8(variant["precision"]):
         yield ({} if is_lora(variant["train"]) else {"train": _LORA}) | {"quantize": "nf4"}
 
 
-def _has(package: str) -> bool:
-    return importlib.util.find_spec(package) is not None
+def _missing_library(change: Variant) -> str | None:
+    """Say which library the change needs, if that is not installed."""
+    for axis, (what, package) in _LIBRARIES.items():
+        if axis in change and not importlib.util.find_spec(package.replace("-", "_")):
+            return f"{what} was not tried: pip install {package}."
+    return None
 
 
 def _micro_batches(variant: Variant, size: int) -> Variant:

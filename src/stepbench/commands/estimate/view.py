@@ -140,6 +140,8 @@ def _row_notes(row: Row, labels: Labels, settings: Mapping[str, Any], has_many_g
             f"The parameters alone take {size(row.memory.by_kind['parameters'])}. "
             "--min-gpus finds how many GPUs it needs with fsdp."
         )
+        if untried := row.observed.get("untried_remedies"):
+            yield " ".join(map(str, untried))
     elif (
         has_many_gpus and row.fits in ("no", "marginal") and row.min_gpus is None and not is_script(row.model)
     ):

@@ -44,6 +44,8 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
             elif spec.kind == "function":
                 raise UnsupportedError("the function quantizes its model itself. Leave out --quantize.")
             workload.observed |= nf4.prepare(workload.model, workload.warnings)
+        elif own := nf4.layers_of(workload.model):
+            workload.observed["own_quantization"] = own[0].weight.quant_state.quant_type
         if spec.library and (quantize.is_quantized(variant) or precision.is_fp8(variant["precision"])):
             workload.observed["random_weights"] = settings.weights == "random"
         return workload

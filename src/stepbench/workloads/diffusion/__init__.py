@@ -5,6 +5,7 @@ The VAE and the text encoders are not part of the step, as in training on cached
 
 import inspect
 import json
+import math
 import re
 from collections.abc import Iterator
 from types import SimpleNamespace
@@ -72,6 +73,13 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
     warnings += _misspelt_keys(spec, saved, model)
     family = configs.training(model, saved, variant["set"])
     latents = inputs.latents(model.config, family, saved.scheduler, variant["image_size"])
+    sides = model.config.get("sample_size")
+    if isinstance(sides, list | tuple) and len(set(sides)) > 1:
+        same_area = round(math.sqrt(math.prod(sides))) * family.vae_scale_factor
+        warnings.append(
+            f"its config's samples are {' × '.join(map(str, sides))}, and these are square. "
+            f"An --image-size near {same_area} has as many pixels."
+        )
     attention.set_in_diffusers(model, variant["attention"])
 
     def draw_batch(seed: int) -> Any:

@@ -42,7 +42,7 @@ def training_arguments(row: Row, environment: Mapping[str, Any]) -> tuple[dict[s
     elif chosen in _OPTIMIZERS:
         keywords["optim"] = _OPTIMIZERS[chosen]
     else:
-        lacking.append(f"{variant['optimizer_impl']} {variant['optimizer']}")
+        lacking.append(f"optimizer={variant['optimizer']} with optimizer-impl={variant['optimizer_impl']}")
     if switch := row.observed.get("checkpointed", {}).get("switch"):  # its name depends on the release
         name = switch.removesuffix("_enable")
         keywords |= {name: True, f"{name}_kwargs": {"use_reentrant": False}}
