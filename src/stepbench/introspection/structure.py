@@ -9,6 +9,8 @@ from torch import nn
 
 from stepbench.compat.hf import ATTENTION_KEY
 
+_OF_LAYERS = ("torch.nn.", "torchao.", "bitsandbytes.")  # the packages whose leaf modules are single layers
+
 
 class ModelGroup(nn.Module):
     """Several models that a script trains together and calls one by one, as a GAN's two."""
@@ -43,8 +45,7 @@ def _is_block(module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or next(module.parameters(), None) is None:
         return False
     layer = getattr(module, "base_layer", module)  # PEFT's adapters do not make a layer a block
-    is_single = type(layer).__module__.startswith("torch.nn.") and next(layer.children(), None) is None
-    return not (is_single or isinstance(layer, nn.Linear))  # as are those in 4 bits or FP8
+    return not (type(layer).__module__.startswith(_OF_LAYERS) and next(layer.children(), None) is None)
 
 
 def is_transformers_model(module: nn.Module) -> bool:

@@ -15,7 +15,7 @@ from stepbench.fast.compiler.backend import Backend, Rewrites
 from stepbench.fast.compiler.match_linear import ToFp8
 from stepbench.fast.failure_reason import reason_for
 from stepbench.fast.ops.gradients import Gradients
-from stepbench.fast.ops.low_precision_layers import fp8_layers, fp8_layers_on_our_kernels
+from stepbench.fast.ops.low_precision_layers import fp8_layers_on_our_kernels
 from stepbench.introspection.structure import (
     ModelGroup,
     parameter_count,
@@ -43,8 +43,7 @@ def choose_regions(model: nn.Module) -> list[nn.Module]:
     if isinstance(model, ModelGroup):
         larger = (member for member in model.children() if next(member.children(), None))
         return list(dict.fromkeys(region for member in larger for region in choose_regions(member)))
-    single_layers = set(fp8_layers([model]))  # which would not be blocks as `nn.Linear` either
-    blocks = [block for block in dict.fromkeys(repeated_blocks(model)) if block not in single_layers]
+    blocks = list(dict.fromkeys(repeated_blocks(model)))
     if not any(map(_has_convolutions, blocks)):
         return blocks or [model]
     # A single layer, such as one that downsamples, has nothing to fuse.
