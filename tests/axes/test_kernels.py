@@ -71,6 +71,7 @@ def test_liger_has_the_numbers_and_the_flops_of_the_plain_model(interpreted, pha
 @pytest.mark.gpu
 @pytest.mark.parametrize("mode", ["off", "default"])
 def test_liger_matches_on_a_gpu_with_and_without_compiling(mode):
+    torch.compiler.reset()  # as in a worker. Earlier tests would make the blocks' shapes dynamic
     changes = [{}, {"kernels": "liger", "compile": mode}]
     plain, liger = checked_rows("mini-llama", "cuda", changes, set=ONE_LAYER)
     assert liger.check.verdict == "match", liger.check.reason

@@ -19,7 +19,7 @@ from stepbench.fast.compiler import match_linear
 from stepbench.fast.config import StepConfig
 from stepbench.fast.forward_backward import ForwardBackward
 from stepbench.fast.kernels import dequantize, to_fp8
-from stepbench.fast.ops import fp8
+from stepbench.fast.ops import cross_entropy, fp8
 from stepbench.fast.techniques import Techniques
 from stepbench.meters.profiled_flops import counted_operators
 from stepbench.meters.profiler import operator_profiler
@@ -377,6 +377,23 @@ def script(model, device, autocast=False):
         optimizer.zero_grad()
         losses.append(outputs.loss.item())
     return losses, weights(model)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_under_boost_the_head_saves_memory_if_the_model_is_checkpointed(
+    simulated, monkeypatch, checkpointing
+):
+    seen, chunk_rows = set(), cross_entropy._chunk_rows
+
+    def noting(*args, **kwargs):
+        seen.add(kwargs["saves_memory"])
+        return chunk_rows(*args, **kwargs)
+
+    monkeypatch.setattr(cross_entropy, "_chunk_rows", noting)
+    with stepbench.boost(without=["compile", "unpad"]):
+        script(qlora(simulated, checkpointing, layers=1), simulated)
+    assert seen == {checkpointing}
 
 
 @pytest.mark.slow
