@@ -62,6 +62,12 @@ def test_padded_buckets_stay_within_the_length_at_which_the_data_is_truncated():
     assert max(bucket.length for bucket in found) == 1024 and len(captures) <= 10 and captures[-1] < 40
 
 
+@pytest.mark.parametrize(("longest", "leaves_room"), [(1024, False), (1000, True)])
+def test_one_batch_as_long_as_a_power_of_two_shows_where_the_data_is_truncated(longest, leaves_room):
+    stream = [[longest, 700], *([200 + 10 * at, 100] for at in range(40))]
+    assert (max(bucket.length for bucket in chosen(stream)[0]) > 1024) == leaves_room
+
+
 def test_one_batch_that_repeats_is_captured_once():
     assert chosen([[500, 300, 200, 450]] * 500)[1] == [0]
 

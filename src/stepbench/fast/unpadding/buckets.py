@@ -134,8 +134,7 @@ class Buckets:
             tokens = bucket.tokens + 1
         tokens = max(largest.tokens, round(statistics.mean(counts) + _DEVIATIONS * statistics.pstdev(counts)))
         top = self._around(largest, largest, _FINE, extend)
-        # A longest length that has come twice is the one at which the data is truncated.
-        if extend and sum(batch.length == largest.length for batch in batches) == 1:
+        if extend and not _is_truncated_at(largest.length, batches):
             top = top._replace(length=self._bound(top.length + 1, _COARSE, largest.length))
         top = top._replace(tokens=min(tokens, top.rows * top.length))
         top = top._replace(longest=top.longest if top.sequences > top.rows else top.length)
@@ -165,6 +164,11 @@ class Buckets:
         return (
             min(length, self.max_positions) if self.max_positions and needed <= self.max_positions else length
         )
+
+
+def _is_truncated_at(longest: int, batches: Sequence[Sizes]) -> bool:
+    """Whether the longest length looks like the data's limit: it has come twice, or is a power of two."""
+    return longest.bit_count() == 1 or sum(batch.length == longest for batch in batches) > 1
 
 
 def _largest(batches: Sequence[Sizes]) -> Sizes:
