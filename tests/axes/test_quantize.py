@@ -1,11 +1,13 @@
 """--quantize nf4, with bitsandbytes' CPU backend."""
 
+import sys
+
 import peft
 import pytest
 import torch
 import transformers
 from bitsandbytes.nn import Linear4bit
-from helpers import TINY, config_file, rendered, variant
+from helpers import TINY, config_file, make_study, rendered, variant
 from recipe_rows import checked_rows
 from torch import nn
 
@@ -17,6 +19,7 @@ from stepbench.report.precision_notes import approximation_notes, recipe_notes
 from stepbench.results.row import Row
 from stepbench.spec.model_spec import parse_model
 from stepbench.spec.settings import Settings
+from stepbench.study.progress import Listener
 from stepbench.worker.steps.assemble import assemble
 from stepbench.workloads import nf4
 from stepbench.workloads.adopt import adopt
@@ -207,6 +210,16 @@ def test_a_function_that_quantizes_its_own_model_is_labelled_so(tmp_path):
     assert list(recipe_notes(made.row("1", "own"))) == [
         "the function has quantized its model itself, in fp4."
     ]
+
+
+@pytest.mark.slow
+def test_a_dry_run_marks_the_rows_whose_library_is_missing(launcher, monkeypatch):
+    monkeypatch.setitem(sys.modules, "bitsandbytes", None)
+    study = make_study(["mini-llama"], {"quantize": "off,nf4", "dry_run": True}, "run", Listener())
+    study.run(launcher)
+    lora, qlora = study.planned_rows
+    assert lora.reason is None and qlora.status == "unsupported"
+    assert qlora.reason == "--quantize nf4 needs bitsandbytes: pip install bitsandbytes."
 
 
 def test_optim_does_not_say_that_nf4_changes_its_numbers():

@@ -10,7 +10,9 @@ from stepbench.axes.attention import allowed_kernels
 from stepbench.axes.base import KeyedAxis
 from stepbench.axes.kernels import uses_liger
 from stepbench.axes.precision import FP8_CAPABILITY, is_fp8
+from stepbench.axes.quantize import is_quantized
 from stepbench.base.errors import UsageError, unknown
+from stepbench.base.extras import is_installed
 from stepbench.results.row import Row, Variant
 from stepbench.spec.job import Facts, Outcome
 from stepbench.spec.model_spec import ModelSpec
@@ -124,15 +126,28 @@ def unused_axes(request: Request, rows: list[Planned]) -> list[str]:
 
 
 def mark_if_unsupported(planned: Planned, facts: Facts) -> Planned:
-    """Return the row, marked as `unsupported` if it needs hardware that this machine lacks.
+    """Return the row, marked as `unsupported` if it needs hardware or a library that this machine lacks.
 
     Only a dry run needs this. A real run finds out by trying.
     """
-    if planned.failure or not (unmet := _unmet_requirement(planned.variant, facts)):
+    variant = planned.variant
+    if planned.failure or not (unmet := _unmet_requirement(variant, facts) or _missing_library(variant)):
         return planned
     axis, what = unmet
-    reason = f"{flag(axis)} {planned.variant[axis]} needs {what}."
+    reason = f"{flag(axis)} {variant[axis]} needs {what}."
     return planned.failed(Outcome(status="unsupported", reason=reason))
+
+
+def _missing_library(variant: Variant) -> tuple[str, str] | None:
+    """Return the axis whose value needs a library that is not installed, and how to get that."""
+    for axis, is_used, package in (
+        ("quantize", is_quantized(variant), "bitsandbytes"),
+        ("precision", is_fp8(variant["precision"] or ""), "torchao"),
+        ("kernels", uses_liger(variant), "liger-kernel"),
+    ):
+        if is_used and not is_installed(package):
+            return axis, f"{package}: pip install {package}"
+    return None
 
 
 def _unmet_requirement(variant: Variant, facts: Facts) -> tuple[str, str] | None:

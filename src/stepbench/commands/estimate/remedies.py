@@ -16,7 +16,6 @@ gradients and optimizer state alone are too large, and a micro-batch if its shar
 """
 
 import bisect
-import importlib.util
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
@@ -25,6 +24,7 @@ from stepbench.axes.optimizer import ADAMW_8BIT, APPROXIMATED, usable
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS, is_fp8
 from stepbench.axes.train import is_lora
+from stepbench.base.extras import is_installed
 from stepbench.base.gpus import CONTEXT_BYTES
 from stepbench.commands.estimate.estimator import Estimate
 from stepbench.commands.estimate.max_batch import smallest_batch
@@ -154,7 +154,7 @@ def _mildest_first(row: Row, facts: Facts, sizes: list[int], estimate: Estimate)
 def _missing_library(change: Variant) -> str | None:
     """Say which library the change needs, if that is not installed."""
     for axis, (what, package) in _LIBRARIES.items():
-        if axis in change and not importlib.util.find_spec(package.replace("-", "_")):
+        if axis in change and not is_installed(package):
             return f"{what} was not tried: pip install {package}."
     return None
 
