@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import importlib.util
 import json
 import re
 from typing import TYPE_CHECKING, Any
@@ -92,6 +93,19 @@ def id_stem(model: str) -> str:
 
 def uses_compiler(variant: Variant) -> bool:
     return compile.uses_dynamo(variant["compile"]) or variant["optimizer_impl"] == "compiled"
+
+
+def missing_library(values: Variant) -> tuple[str, str] | None:
+    """Return an axis whose value needs a library that is not installed, and that library's name on PyPI."""
+    for axis, is_needed, package in (
+        ("quantize", quantize.is_quantized(values), "bitsandbytes"),
+        ("precision", precision.is_fp8(values.get("precision")), "torchao"),
+        ("kernels", kernels.uses_liger(values), "liger-kernel"),
+        ("optimizer", values.get("optimizer") == optimizer.ADAMW_8BIT, "bitsandbytes"),
+    ):
+        if is_needed and not importlib.util.find_spec(package.replace("-", "_")):
+            return axis, package
+    return None
 
 
 def group_key(model: str, variant: Variant) -> tuple[object, ...]:

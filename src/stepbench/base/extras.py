@@ -1,15 +1,9 @@
 """Libraries that only some features need."""
 
 import importlib
-import importlib.util
 from typing import Any
 
 from stepbench.base.errors import StepbenchError, UsageError, summary
-
-
-def is_installed(package: str) -> bool:
-    """Whether a library can be found, by its name on PyPI. It is not imported."""
-    return importlib.util.find_spec(package.replace("-", "_")) is not None
 
 
 def import_extra(

@@ -88,12 +88,5 @@ def talks_to_ranks(func: Any) -> bool:
 
 
 def is_functional_collective(func: Any) -> bool:
-    """Whether the operator starts one of the collectives that DTensors use."""
-    name = func.overloadpacket.__name__
-    is_bookkeeping = name in ("wait_tensor", "_wrap_tensor_autograd")
-    return name == "shard_dim_alltoall" or (func.namespace == "_c10d_functional" and not is_bookkeeping)
-
-
-def wait_for_collective(result: Tensor) -> None:
-    """Wait for the functional collective that gave this tensor."""
-    torch.ops._c10d_functional.wait_tensor(result)
+    """Whether it is one of DTensor's collectives, which return a new tensor as other operators do."""
+    return func.namespace == "_c10d_functional" and not func.name().endswith(("wait_tensor", "_autograd"))

@@ -9,7 +9,7 @@ from torch import nn
 
 from stepbench.compat.hf import ATTENTION_KEY
 
-_OF_LAYERS = ("torch.nn.", "torchao.", "bitsandbytes.")  # the packages whose leaf modules are single layers
+_LAYER_PACKAGES = ("torch.nn.", "torchao.", "bitsandbytes.")  # their leaf modules are single layers
 
 
 class ModelGroup(nn.Module):
@@ -45,7 +45,7 @@ def _is_block(module: nn.Module) -> bool:
     if isinstance(module, nn.ModuleList | nn.ModuleDict) or next(module.parameters(), None) is None:
         return False
     layer = getattr(module, "base_layer", module)  # PEFT's adapters do not make a layer a block
-    return not (type(layer).__module__.startswith(_OF_LAYERS) and next(layer.children(), None) is None)
+    return not (type(layer).__module__.startswith(_LAYER_PACKAGES) and next(layer.children(), None) is None)
 
 
 def is_transformers_model(module: nn.Module) -> bool:

@@ -5,14 +5,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from stepbench.axes import AXES, row_id
+from stepbench.axes import AXES, missing_library, row_id
 from stepbench.axes.attention import allowed_kernels
 from stepbench.axes.base import KeyedAxis
 from stepbench.axes.kernels import uses_liger
 from stepbench.axes.precision import FP8_CAPABILITY, is_fp8
-from stepbench.axes.quantize import is_quantized
 from stepbench.base.errors import UsageError, unknown
-from stepbench.base.extras import is_installed
 from stepbench.results.row import Row, Variant
 from stepbench.spec.job import Facts, Outcome
 from stepbench.spec.model_spec import ModelSpec
@@ -131,23 +129,19 @@ def mark_if_unsupported(planned: Planned, facts: Facts) -> Planned:
     Only a dry run needs this. A real run finds out by trying.
     """
     variant = planned.variant
-    if planned.failure or not (unmet := _unmet_requirement(variant, facts) or _missing_library(variant)):
+    if planned.failure or not (unmet := _unmet_requirement(variant, facts) or _library_to_install(variant)):
         return planned
     axis, what = unmet
     reason = f"{flag(axis)} {variant[axis]} needs {what}."
     return planned.failed(Outcome(status="unsupported", reason=reason))
 
 
-def _missing_library(variant: Variant) -> tuple[str, str] | None:
-    """Return the axis whose value needs a library that is not installed, and how to get that."""
-    for axis, is_used, package in (
-        ("quantize", is_quantized(variant), "bitsandbytes"),
-        ("precision", is_fp8(variant["precision"] or ""), "torchao"),
-        ("kernels", uses_liger(variant), "liger-kernel"),
-    ):
-        if is_used and not is_installed(package):
-            return axis, f"{package}: pip install {package}"
-    return None
+def _library_to_install(variant: Variant) -> tuple[str, str] | None:
+    """Return the axis whose library is missing, and how to get that."""
+    if not (missing := missing_library(variant)):
+        return None
+    axis, package = missing
+    return axis, f"{package}: pip install {package}"
 
 
 def _unmet_requirement(variant: Variant, facts: Facts) -> tuple[str, str] | None:

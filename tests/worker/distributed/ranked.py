@@ -31,10 +31,9 @@ def plain(batch=8, width=16):
 
 def slow_link():
     """Each collective of a DTensor takes 50 ms. FSDP2's own do not wait in this way."""
-    operators, wait = torch.ops._c10d_functional, torch.ops._c10d_functional.wait_tensor
-    slow = lambda tensor: time.sleep(0.05) or wait(tensor)  # noqa: E731
-    slow.default = wait.default
-    operators.wait_tensor = slow
+    wait = torch.ops._c10d_functional.wait_tensor
+    for operator in (wait, wait.default):
+        operator._op = lambda tensor, call=operator._op: time.sleep(0.05) or call(tensor)
     return plain()
 
 

@@ -19,12 +19,11 @@ import bisect
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from stepbench.axes import compile
+from stepbench.axes import compile, missing_library
 from stepbench.axes.optimizer import ADAMW_8BIT, APPROXIMATED, usable
 from stepbench.axes.phases import has_backward
 from stepbench.axes.precision import PRECISIONS, is_fp8
 from stepbench.axes.train import is_lora
-from stepbench.base.extras import is_installed
 from stepbench.base.gpus import CONTEXT_BYTES
 from stepbench.commands.estimate.estimator import Estimate
 from stepbench.commands.estimate.max_batch import smallest_batch
@@ -36,11 +35,7 @@ _Test = Callable[[Sequence[Variant]], bool]  # of changes that are made together
 
 _MAX_REMEDIES = 3
 _LORA = "lora:16"
-_LIBRARIES = {  # by the axis that a remedy changes
-    "kernels": ("Liger", "liger-kernel"),
-    "optimizer": ("8-bit AdamW", "bitsandbytes"),
-    "quantize": ("QLoRA", "bitsandbytes"),
-}
+_NAMES = {"kernels": "Liger", "optimizer": "8-bit AdamW", "quantize": "QLoRA"}  # by the axis that they change
 CHANGES_THE_NUMERICS = {"precision", "train", "optimizer", "quantize"}
 
 
@@ -66,9 +61,13 @@ def find_remedies(row: Row, estimate: Estimate, facts: Facts, capacity: int) -> 
     sizes = _micro_batch_sizes(row)
     if sizes and _lower_bound_bytes(row, {}) < capacity:  # otherwise no batch size can fit
         sizes = _micro_batch_sizes(row, smallest_batch(estimate))
-    changes = list(_mildest_first(row, facts, sizes, estimate))
-    untried += filter(None, map(_missing_library, changes))
-    changes = [change for change in changes if not _missing_library(change)]
+    changes = []
+    for change in _mildest_first(row, facts, sizes, estimate):
+        if missing := missing_library(change):
+            axis, package = missing
+            untried.append(f"{_NAMES[axis]} was not tried: pip install {package}.")
+        else:
+            changes.append(change)
     found: list[list[Variant]] = []
     for change in changes:
         if len(found) < _MAX_REMEDIES and fits([change]):
@@ -149,14 +148,6 @@ def _mildest_first(row: Row, facts: Facts, sizes: list[int], estimate: Estimate)
         yield {"train": _LORA}
     if variant["quantize"] == "off" and not is_fp8(variant["precision"]):
         yield ({} if is_lora(variant["train"]) else {"train": _LORA}) | {"quantize": "nf4"}
-
-
-def _missing_library(change: Variant) -> str | None:
-    """Say which library the change needs, if that is not installed."""
-    for axis, (what, package) in _LIBRARIES.items():
-        if axis in change and not is_installed(package):
-            return f"{what} was not tried: pip install {package}."
-    return None
 
 
 def _micro_batches(variant: Variant, size: int) -> Variant:

@@ -22,11 +22,6 @@ def is_collective(func: Any) -> bool:
     return func.namespace in ("c10d", "fsdp")
 
 
-def is_functional(func: Any) -> bool:
-    """Whether it is one of DTensor's collectives, which return a new tensor as other operators do."""
-    return func.namespace == "_c10d_functional" and not func.name().endswith(("wait_tensor", "_autograd"))
-
-
 def kinds(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[tuple[torch.Tensor, str]]:
     """Yield the arguments whose kind of memory the operator reveals, each with that kind."""
     for place, kind in _KINDS.get(func.name(), {}).items():

@@ -26,7 +26,13 @@ from stepbench.axes.precision import FP8_CAPABILITY
 from stepbench.base.errors import UnsupportedError
 from stepbench.compat import dispatcher
 from stepbench.compat.autograd_graph import backward_is_running
-from stepbench.compat.dispatch import TorchDispatchMode, disable_current_modes, has_mask, schema_of
+from stepbench.compat.dispatch import (
+    TorchDispatchMode,
+    disable_current_modes,
+    has_mask,
+    is_functional_collective,
+    schema_of,
+)
 from stepbench.compat.function_mode import DisableTorchFunction, without_function_modes
 from stepbench.introspection.shards import plain_tensors
 from stepbench.introspection.source_lines import quoted_caller
@@ -329,7 +335,7 @@ class Simulator(TorchDispatchMode):
                 func, "transfer", args, kwargs, result, reads, written, self.copies_block
             )
         else:
-            kind: Kind = "collective" if collectives.is_functional(func) else "kernel"
+            kind: Kind = "collective" if is_functional_collective(func) else "kernel"
             flops = packed_attention.flops(func, args, kwargs, self.is_certain)
             self.op_trace.add_operator(func, kind, args, kwargs, result, reads, written, reads_values, flops)
 

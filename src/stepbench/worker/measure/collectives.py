@@ -7,7 +7,10 @@ import torch
 from torch import Tensor
 
 from stepbench.compat import dispatch
+from stepbench.compat.dispatcher import functional_collective
 from stepbench.compat.pytree import tree_map_only
+
+_RESHARD = "_dtensor::shard_dim_alltoall"  # moves the shards to another dimension, on GPUs
 
 
 class Collectives(dispatch.TorchDispatchMode):
@@ -21,7 +24,7 @@ class Collectives(dispatch.TorchDispatchMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(hasattr(cls, "device_mesh") for cls in types):
             return NotImplemented  # the DTensor then calls its operators on plain tensors, which come here
-        if dispatch.is_functional_collective(func):
+        if dispatch.is_functional_collective(func) or func.name() == _RESHARD:
             self._calls.append((func, tree_map_only(Tensor, self._buffer_like, args), kwargs or {}))
         return func(*args, **(kwargs or {}))
 
@@ -34,4 +37,4 @@ class Collectives(dispatch.TorchDispatchMode):
     def replay(self) -> None:
         """Run them in turn, on zeros. Every rank must call it."""
         for func, args, kwargs in self._calls:
-            tree_map_only(Tensor, dispatch.wait_for_collective, func(*args, **kwargs))
+            tree_map_only(Tensor, functional_collective("wait_tensor"), func(*args, **kwargs))

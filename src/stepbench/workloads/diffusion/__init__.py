@@ -77,7 +77,7 @@ def build(spec: ModelSpec, variant: Variant, settings: Settings, device: torch.d
     if isinstance(sides, list | tuple) and len(set(sides)) > 1:
         same_area = round(math.sqrt(math.prod(sides))) * family.vae_scale_factor
         warnings.append(
-            f"its config's samples are {' × '.join(map(str, sides))}, and these are square. "
+            f"its config's samples are {' × '.join(map(str, sides))}, but the images here are square. "
             f"An --image-size near {same_area} has as many pixels."
         )
     attention.set_in_diffusers(model, variant["attention"])
