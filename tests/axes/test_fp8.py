@@ -49,6 +49,11 @@ def test_the_head_is_found_wherever_it_is_defined_and_is_named(head_first):
     assert note == "2 of 3 linear layers are in FP8. Left out: head."
 
 
+def test_unaligned_layers_beside_torchs_attention_are_refused_for_their_sizes():
+    with pytest.raises(UnsupportedError, match="whose sizes are multiples of 16"):
+        fp8.apply(nn.TransformerEncoderLayer(24, 2, 40), 16)
+
+
 def test_a_model_that_is_converted_already_is_refused_for_that():
     model = NormLast()
     fp8.apply(model, 16)

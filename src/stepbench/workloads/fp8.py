@@ -27,8 +27,8 @@ def apply(model: nn.Module, tokens: int | None) -> Observed:
         if type(module) is nn.Linear and not any(size % _ALIGNMENT for size in module.weight.shape)
     }
     if not chosen:
-        own = {type(part).__name__ for part in model.modules() if isinstance(part, nn.Linear)} - {"Linear"}
-        if own:
+        classes = {type(part) for part in model.modules() if isinstance(part, nn.Linear)}
+        if own := {cls.__name__ for cls in classes if not cls.__module__.startswith("torch.nn.")}:
             raise UnsupportedError(
                 f"FP8 would change nothing: the model's layers are {' and '.join(sorted(own))}, and only a "
                 "plain nn.Linear is converted. If it converts or quantizes them itself, leave out fp8."
