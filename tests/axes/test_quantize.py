@@ -228,3 +228,10 @@ def test_optim_does_not_say_that_nf4_changes_its_numbers():
         for phases in ("step", OPTIMIZER_ALONE)
     ]
     assert [len(list(approximation_notes(row, Labels(rows)))) for row in rows] == [1, 0]
+
+
+@pytest.mark.parametrize("is_random", [True, False])
+def test_the_error_of_loaded_weights_takes_an_unquantized_checkpoint_to_measure(is_random):
+    row = Row(id="1", model="model", variant=variant(quantize="nf4"), observed={"random_weights": is_random})
+    (note,) = approximation_notes(row, Labels([row]))
+    assert "--quantize off,nf4" in note and ("unquantized checkpoint" in note) != is_random

@@ -123,6 +123,18 @@ def test_doctor_says_which_library_is_installed_and_broken(tmp_path, monkeypatch
     assert re.search(r"no timm \S+ fails to import: OSError: no libcudart", text) and "ok pandas" in text
 
 
+@pytest.mark.slow
+def test_an_optimizer_without_its_library_leaves_the_other_rows(tmp_path, monkeypatch):
+    (tmp_path / "bitsandbytes.py").write_text("raise OSError('no libcudart')")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    done = command(
+        "estimate", "mini-llama", "--optimizer", "adamw,adamw-8bit", "--out", tmp_path / "out.json"
+    )
+    plain, small = stepbench.load(tmp_path / "out.json").rows
+    assert (plain.status, small.status) == ("ok", "unsupported"), done.stderr
+    assert "needs bitsandbytes, which fails to import (OSError: no libcudart)" in small.reason
+
+
 def test_the_parent_starts_no_blas_threads_and_leaves_the_environment_alone():
     code = (
         "import os, psutil; from stepbench.cli.main import main; before = dict(os.environ); "

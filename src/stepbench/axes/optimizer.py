@@ -147,7 +147,7 @@ def find_class(name: str) -> Any:
     import torch
 
     if name == ADAMW_8BIT:
-        return import_extra("bitsandbytes", f"--optimizer {name}").optim.AdamW8bit
+        return import_extra("bitsandbytes", f"--optimizer {name}", UnsupportedError).optim.AdamW8bit
     classes = {
         key.lower(): value
         for key, value in vars(torch.optim).items()

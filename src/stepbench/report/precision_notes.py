@@ -63,7 +63,8 @@ def _cause(row: Row) -> tuple[str, str] | None:
     """Return what makes the row approximate, and the flag that compares it with an exact row."""
     precision = row.variant.get("precision")
     if is_quantized(row.variant) and row.variant.get("phases") != OPTIMIZER_ALONE:
-        return "nf4", "--quantize off,nf4"
+        is_loaded = row.observed.get("random_weights") is False  # perhaps from a checkpoint in 4 bits
+        return "nf4", "--quantize off,nf4" + (" on an unquantized checkpoint" if is_loaded else "")
     if is_fp8(precision):
         return "FP8", f"--precision {'bf16-mixed' if precision == 'fp8' else 'bf16-true'},{precision}"
     if exact := APPROXIMATED.get(optimizer := row.variant.get("optimizer") or ""):

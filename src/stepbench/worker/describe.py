@@ -38,10 +38,12 @@ def describe_machine(job: MachineJob) -> Facts:
             about["device_name"], torch.cuda.get_device_capability(device), about["device_bytes"], True
         )
 
-    for name in job.optimizers:  # a library that it imports must not see a simulated GPU
-        optimizer.find_class(name)
+    # Outside the simulation, since an optimizer's library must not see a simulated GPU as it is imported.
+    described = {name: _with_a_class(name) for name in job.optimizers}
     with _on(job.target if job.optimizers else None):
-        optimizers = {name: _describe_optimizer(name, job.optimizer_args, device) for name in job.optimizers}
+        optimizers = {
+            name: _describe_optimizer(like, job.optimizer_args, device) for name, like in described.items()
+        }
     accepted = {key: None for facts in optimizers.values() for key in facts.arguments}
     for key in job.optimizer_args[0]:
         if key not in accepted:
@@ -88,6 +90,18 @@ def describe_model(job: ModelJob) -> Described:
             facts.attention_names = list(module.AttentionInterface().keys())
     imported = [name for name in sys.modules if name not in already and name.split(".")[0] in _SAFE_TO_SHARE]
     return Described(spec=spec, facts=found, imported=imported)
+
+
+def _with_a_class(name: str) -> str:
+    """Return the optimizer's name or, if its library is missing, that of the one that it approximates.
+
+    That is enough to plan its rows, which then say what to install, while the other rows run.
+    """
+    try:
+        optimizer.find_class(name)
+    except UnsupportedError:
+        return optimizer.APPROXIMATED[name]
+    return name
 
 
 def _describe_optimizer(name: str, all_args: list[dict[str, Any]], device: torch.device) -> OptimizerFacts:
