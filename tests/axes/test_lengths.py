@@ -254,6 +254,18 @@ def test_a_changed_file_is_neither_resumed_nor_paired(run, tmp_path):
     assert not any(pair.old and pair.new for pair in pair_rows(old, run("mini-llama", **options)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("mode", "kernels", "captures"), [("cudagraph", "off", True), ("step", "liger", False)]
+)
+def test_only_a_row_with_a_graph_for_each_shape_is_warned_of_captures(run, mode, kernels, captures):
+    options = {"device": "cuda", "lengths": "lognormal:10", "set": {"num_hidden_layers": 1}}
+    (row,) = run("mini-llama", compile=mode, kernels=kernels, **options).rows
+    assert row.status == "ok", row.reason
+    assert ("graph" in row.observed["techniques"]) == captures
+    assert any("costs a capture" in warning for warning in row.warnings) == captures
+
+
 def test_a_profile_describes_a_typical_batch(run):
     results = run("mini-llama", command="profile", rounds=None, **RAGGED)
     assert results.rows[0].profile.kernels and "% padding" in rendered(results)

@@ -80,8 +80,8 @@ def measure_step(row: Row, step: Step, timed: Timed, gpu: Gpu | None, own_proces
 
 def _warn_of_few_shapes(row: Row, step: Step, trace: Trace) -> None:
     """Warn if the row keeps something for each shape of batch, which a stream's short cycle makes cheap."""
-    captures = trace.launched_cuda_graphs or row.variant["compile"] == "step"
-    has_graphs = captures and "unpad" not in row.observed.get("techniques", ())
+    techniques = row.observed.get("techniques", ())
+    has_graphs = (trace.launched_cuda_graphs or "graph" in techniques) and "unpad" not in techniques
     if step.stream and (has_graphs or "cudnn" in trace.sdpa_kernels):
         row.warnings.append(
             f"each new shape of batch costs {'a capture' if has_graphs else 'a cuDNN plan'}. The timed "
