@@ -36,6 +36,7 @@ WORKLOADS = {  # the config, the weights' dtype, the batch, the room for each wa
     "7b": (_qwen(3584, 18944, 28, 4, vocab_size=152064), torch.bfloat16, (4, 2048), 125, 1.3),
 }
 UPDATES, TEXT_SHAPE, PRETRAINED = 300, (8, 256), "distilbert/distilgpt2"
+SEEDS_AT_ONCE = 6  # which take about 70 GB
 
 
 def with_torchao(model):
@@ -171,11 +172,10 @@ class Finetune:
         return torch.stack(found).tolist()
 
 
-def loss(args):
-    """Rounding is as good as random, so each way runs with several orders of the text."""
-    seeds = range(args.seeds)
+def loss_curves(seeds, pretrained, cache):
+    """Return the losses of each way with each seed, from processes that all run at once."""
     remotes = {
-        (way, seed): Remote("loss", way, args.pretrained, seed, kind=Finetune)
+        (way, seed): Remote("loss", way, pretrained, seed, kind=Finetune, cache=cache)
         for way in WAYS
         for seed in seeds
     }
@@ -187,6 +187,15 @@ def loss(args):
         remote.stop()
     if None in curves.values():
         sys.exit("A run failed.")
+    return curves
+
+
+def loss(args):
+    """Rounding is as good as random, so each way runs with many orders of the text."""
+    seeds, curves = range(args.seeds), {}
+    with tempfile.TemporaryDirectory() as cache:
+        for first in seeds[::SEEDS_AT_ONCE]:
+            curves |= loss_curves(seeds[first : first + SEEDS_AT_ONCE], args.pretrained, cache)
 
     def distances(way):
         return [
@@ -196,9 +205,13 @@ def loss(args):
     def row(way):
         last = statistics.fmean(value for seed in seeds for value in curves[way, seed][-50:])
         name = "plain bf16" if way == BF16 else way
-        return [name, ", ".join(f"{value:.2f}e-3" for value in distances(way)), f"{last:.4f}"]
+        found = distances(way)
+        return [name, *(f"{pick(found):.2f}e-3" for pick in (statistics.fmean, min, max)), f"{last:.4f}"]
 
-    table(["way", "mean distance from bf16's losses, by seed", "mean of the last 50 losses"], map(row, WAYS))
+    table(
+        ["way", "mean distance from bf16's losses", "least", "most", "mean of the last 50 losses"],
+        map(row, WAYS),
+    )
     targets = Targets()
     gaps = [float(ours - theirs) for ours, theirs in zip(distances(FP8), distances(TORCHAO), strict=True)]
     error = statistics.stdev(gaps) / len(gaps) ** 0.5
@@ -215,7 +228,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--kernels", type=int, default=0, help="list so many of each step's slowest kernels")
     parser.add_argument("--pretrained", default=PRETRAINED, help="a causal language model's name or folder")
-    parser.add_argument("--seeds", type=int, default=6, help="orders of the text, at least 2")
+    parser.add_argument("--seeds", type=int, default=24, help="orders of the text, at least 2")
     args = parser.parse_args()
     return (speed if args.part == "speed" else loss)(args)
 
