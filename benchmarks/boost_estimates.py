@@ -3,7 +3,7 @@
 python benchmarks/boost_estimates.py [NAME...]
 
 It needs no GPU. Run it with torch 2.11 and transformers 5.17. The measured figures are those that boost.py
-and ragged.py gave on the H200 or the H100. Their memory is what the timed updates reserved after the cache
+and ragged.py gave on the H200. Their memory is what the timed updates reserved after the cache
 was emptied, so a script's is compared with `observed.steady_memory`. A false `yes` is a run that reserved
 more than that and the room that a `yes` leaves.
 """
@@ -35,23 +35,20 @@ MEASURED = [  # the workload, its way, ms an update, and reserved GB
     ("1b-lora", BOOST, 67.4, 7.7),
     ("qwen-full", BOOST, 72.3, 16.6),
     ("8b-lora", BOOST, 188, 27.8),
-    ("8b-qlora", BOOST, 386, 8.38),
+    ("8b-qlora", BOOST, 335, 8.38),
     ("trl", BOOST, 291, 5.2),
     # No flags give a built model what ragged.py has for LoRA: bf16 weights under autocast.
     # Its times are left out, since its batches stay on the CPU and a built model's are on the GPU.
     ("qwen-full", RAGGED, None, 16.5),
     ("bert-cls", RAGGED, None, 3.0),
 ]
-ON_THE_H100 = ("8b-qlora",)
 
 
 def estimate_script(bench, name, way):
     workload = WORKLOADS[name]
     command = f"{SCRIPTS / workload.script} --untimed {workload.untimed} --updates {workload.updates}"
     if way == BOOST:
-        return bench.run_grid(
-            command, "estimate", gpu="h100" if name in ON_THE_H100 else "h200", compile="step"
-        ).rows[0]
+        return bench.run_grid(command, "estimate", gpu="h200", compile="step").rows[0]
     return bench.run_grid(f"{command} --peer {way}", "estimate", gpu="h200").rows[0]
 
 
