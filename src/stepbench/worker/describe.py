@@ -39,10 +39,10 @@ def describe_machine(job: MachineJob) -> Facts:
         )
 
     # Outside the simulation, since an optimizer's library must not see a simulated GPU as it is imported.
-    described = {name: _with_a_class(name) for name in job.optimizers}
+    importable = {name: _itself_or_stand_in(name) for name in job.optimizers}
     with _on(job.target if job.optimizers else None):
         optimizers = {
-            name: _describe_optimizer(like, job.optimizer_args, device) for name, like in described.items()
+            name: _describe_optimizer(importable[name], job.optimizer_args, device) for name in job.optimizers
         }
     accepted = {key: None for facts in optimizers.values() for key in facts.arguments}
     for key in job.optimizer_args[0]:
@@ -92,10 +92,10 @@ def describe_model(job: ModelJob) -> Described:
     return Described(spec=spec, facts=found, imported=imported)
 
 
-def _with_a_class(name: str) -> str:
-    """Return the optimizer's name or, if its library is missing, that of the one that it approximates.
+def _itself_or_stand_in(name: str) -> str:
+    """Return the optimizer's name or, if its library is missing, a stand-in's: adamw for adamw-8bit.
 
-    That is enough to plan its rows, which then say what to install, while the other rows run.
+    A stand-in serves only to plan the rows. They then say what to install, and the other rows still run.
     """
     try:
         optimizer.find_class(name)
